@@ -1,0 +1,1 @@
+"""Generators and reward workers. Internal: users import only `rollstream`."""

@@ -1,0 +1,49 @@
+"""What a generator needs from an engine."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from common.messages import Completion, Settings, TokenIds
+
+WEIGHTS_FILE = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class EngineStart:
+    settings: Settings
+    folder: Path
+    """The model's files, with its weights in `WEIGHTS_FILE`: checkpoint names, without a tied head.
+
+    The generator rewrites that file in place while the engine samples, so the engine keeps its own copy.
+    """
+    version: int
+    seed: int
+
+
+class Engine(Protocol):
+    name: str
+    device: str
+    capacity: int
+    """Completions that it should be given at once."""
+
+    async def sample(
+        self, prompt: TokenIds, n: int, max_new_tokens: int, temperature: float
+    ) -> list[Completion]:
+        """Sample `n` completions beside whatever else is running. Temperature 0 is greedy.
+
+        A stop token is a completion's last token. Cancelling the call ends the request.
+        Raises `RunError` when the engine is dead, and any other error for this request alone.
+        """
+
+    async def swap(self, version: int) -> None:
+        """Load the folder's weights between two tokens. Running completions go on, under the new label.
+
+        Requests that begin later share no cache with older weights. A failed load raises `RunError`.
+        """
+
+    async def interrupt(self) -> None:
+        """Make every running `sample` return now, with `abort` as the reason of unfinished completions."""
+
+    async def close(self) -> None:
+        """End the engine and its processes."""

@@ -1,0 +1,6 @@
+"""The settings of a run: one module per section."""
+
+from .load import build_config, load_config
+from .root import Config
+
+__all__ = ["Config", "build_config", "load_config"]

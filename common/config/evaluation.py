@@ -1,0 +1,22 @@
+"""Settings that all held-out sets share."""
+
+from pydantic import Field
+
+from .fields import Section
+
+
+class EvaluationConfig(Section):
+    every: int | None = Field(None, ge=1)
+    """Steps between evaluations during training. Default: only before and after."""
+    group_size: int = Field(1, ge=1, le=1024)
+    """Completions per prompt."""
+    temperature: float | None = Field(None, ge=0)
+    """0 is greedy. Default: `sampling.temperature`."""
+    max_prompts: int = Field(1000, ge=1)
+    """A larger set is cut to a seeded sample of this size."""
+    max_in_flight: int = Field(256, ge=1)
+    """Evaluation tasks in flight. While training goes on, `learner.groups_per_step` bounds them too."""
+    correct_at: float = 1.0
+    """pass@k counts a completion as right when its reward is at least this."""
+    correct_reward: str | None = None
+    """The reward that pass@k reads. Default: the first."""

@@ -1,0 +1,105 @@
+"""The base of every config section, and the field types that hold paths."""
+
+import difflib
+import re
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
+
+_SECRET = re.compile(r"(^|_)(api_?key|password|secret|authorization)$|^((hf|auth|access|api)_)?token$", re.I)
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|parquet|csv|tsv|txt|gz|xlsx?)$", re.I)
+
+
+class Section(BaseModel):
+    """Settings that refuse unknown keys. Each field's docstring goes into the settings reference."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+    )
+
+    refused: ClassVar[dict[str, str]] = {}
+    """Keys that people try and that we leave out on purpose, each with the reason."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        if isinstance(values, dict):
+            for key in values:
+                if key in cls.refused:
+                    raise ValueError(f"'{key}' is not supported: {cls.refused[key]}")
+                if key not in cls.model_fields:
+                    raise ValueError(f"unknown key '{key}'; {suggestion(str(key), list(cls.model_fields))}")
+        return values
+
+
+def suggestion(word: str, choices: list[str]) -> str:
+    """Point to the choice nearest to a mistyped word, or list them all."""
+    if nearest := difflib.get_close_matches(word, choices, n=1):
+        return f"did you mean '{nearest[0]}'?"
+    return f"choose from {', '.join(choices)}"
+
+
+class FromCommandLine(str):
+    """Text from a `key=value` argument: as a path, it is relative to the working folder."""
+
+
+def _absolute(path: str, written: str, info: ValidationInfo) -> Path:
+    base = Path.cwd() if isinstance(written, FromCommandLine) else (info.context or {})["base"]
+    return (Path(base) / Path(path).expanduser()).resolve()
+
+
+def _resolves(value: Any, info: ValidationInfo) -> bool:
+    # Settings read from Redis or the journal come without a base: they are resolved already.
+    return isinstance(value, str) and bool(value) and "base" in (info.context or {})
+
+
+def _location(value: Any, info: ValidationInfo) -> Any:
+    value = str(value) if isinstance(value, Path) else value
+    return str(_absolute(value, value, info)) if _resolves(value, info) else value
+
+
+def _location_or_name(value: Any, info: ValidationInfo) -> Any:
+    value = str(value) if isinstance(value, Path) else value
+    if not _resolves(value, info):
+        return value
+    path = _absolute(value, value, info)
+    is_name = _HUB_ID.fullmatch(value) and not _DATA_FILE.search(value) and not path.exists()
+    return str(value) if is_name else str(path)
+
+
+def _function(value: Any, info: ValidationInfo) -> Any:
+    if not _resolves(value, info):
+        return value
+    file, colon, name = value.rpartition(":")
+    return f"{_absolute(file, value, info)}:{name}" if colon and file.endswith(".py") else str(value)
+
+
+def _without_secrets(options: dict[str, Any]) -> dict[str, Any]:
+    for key, value in options.items():
+        if _SECRET.search(str(key)) and isinstance(value, str):
+            raise ValueError(
+                f"'{key}' looks like a secret, and settings are copied to Redis and the run folder; "
+                "put it in an environment variable instead"
+            )
+        if isinstance(value, dict):
+            _without_secrets(value)
+    return options
+
+
+Location = Annotated[str, BeforeValidator(_location)]
+"""A path, made absolute."""
+
+LocationOrName = Annotated[str, BeforeValidator(_location_or_name)]
+"""A path or glob, made absolute, or a hub id, left as it is."""
+
+Function = Annotated[str, BeforeValidator(_function)]
+"""`file.py:function` with the file made absolute, `package.module:function`, or a built-in name."""
+
+Options = Annotated[dict[str, Any], AfterValidator(_without_secrets)]
+"""Keyword arguments for somebody else's code."""

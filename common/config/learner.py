@@ -1,0 +1,48 @@
+"""Settings of the learner."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from .fields import Section
+
+
+class LearnerConfig(Section):
+    steps: int | None = Field(None, ge=0)
+    """Steps to train. Default: until the data ends."""
+    groups_per_step: int = Field(8, ge=1)
+    """Groups in one batch."""
+    max_in_flight: int | None = Field(None, ge=1)
+    """Lowers the limit of `(max_staleness + 1) × groups_per_step` tasks in flight."""
+    learning_rate: float = Field(1e-6, ge=0)
+    """AdamW's peak learning rate."""
+    warmup_steps: int = Field(0, ge=0)
+    """Steps over which the learning rate rises to its peak."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls after the warm-up."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's weight decay."""
+    max_grad_norm: float | None = Field(1.0, gt=0)
+    """The gradient's norm is clipped to this. `null` turns clipping off."""
+    micro_batch_tokens: int = Field(4096, ge=1)
+    """Tokens in one forward pass. It sets the memory needed and leaves the gradient as it is."""
+    gradient_checkpointing: bool = False
+    """Recompute activations in the backward pass: less memory, more time."""
+    checkpoint_every: int = Field(50, ge=1)
+    """Steps between checkpoints."""
+    checkpoint_every_s: float = Field(1800, gt=0)
+    """The longest time between checkpoints."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """Checkpoints kept. A damaged one falls back to the one before."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.schedule != "constant" and self.steps is None:
+            raise ValueError(f"the {self.schedule} schedule needs learner.steps, to know where it ends")
+        if self.max_in_flight is not None and self.max_in_flight < self.groups_per_step:
+            raise ValueError("max_in_flight is below groups_per_step, so no batch would ever fill")
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise ValueError("betas must be at least 0 and below 1")
+        return self

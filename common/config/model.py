@@ -1,0 +1,29 @@
+"""Settings of the model."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from .fields import LocationOrName, Options, Section
+
+
+class LoraConfig(Section):
+    rank: int = Field(16, ge=1)
+    """Rank of the adapter matrices."""
+    alpha: float = Field(32, gt=0)
+    """The adapter's product is scaled by `alpha / rank`."""
+    target_modules: list[str] | Literal["all-linear"] = "all-linear"
+    """Names of the linear layers that get an adapter."""
+
+
+class ModelConfig(Section):
+    name: LocationOrName = Field(min_length=1)
+    """A hub id or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """What sampler and learner compute in. `auto` is bfloat16 where the learner's hardware has it."""
+    options: Options = Field(default_factory=dict)
+    """Further arguments of `from_pretrained`."""
+    lora: LoraConfig | None = None
+    """Train an adapter and leave the base frozen."""

@@ -1,0 +1,61 @@
+"""The whole config, and the checks that span its sections."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from .algorithm import AlgorithmConfig
+from .data import DataConfig
+from .evaluation import EvaluationConfig
+from .fields import Section
+from .generator import GeneratorConfig
+from .learner import LearnerConfig
+from .model import ModelConfig
+from .rewards import RewardConfig
+from .run import RunConfig, SamplingConfig
+
+
+class Config(Section):
+    run: RunConfig
+    model: ModelConfig
+    data: DataConfig
+    rewards: list[RewardConfig] = Field(default_factory=list)
+    sampling: SamplingConfig = SamplingConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    learner: LearnerConfig = LearnerConfig()
+    generator: GeneratorConfig = GeneratorConfig()
+    evaluation: EvaluationConfig = EvaluationConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_run_dir(cls, values: Any) -> Any:
+        if isinstance(values, dict) and isinstance(run := values.get("run", {}), dict):
+            default = Path.cwd() / "runs" / str(run.get("name", "default"))
+            return {**values, "run": {"dir": str(default), **run}}
+        return values
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        labels = [reward.label for reward in self.rewards]
+        if twice := [label for label in labels if labels.count(label) > 1]:
+            raise ValueError(f"two rewards are called '{twice[0]}'; give one of them another name")
+        if not (self.data.train or self.data.submitted or self.learner.steps == 0):
+            raise ValueError("there is nothing to train on: set data.train, or data.submitted")
+        return self
+
+    @property
+    def reward_weights(self) -> dict[str, float]:
+        return {name: weight for reward in self.rewards for name, weight in reward.weights.items()}
+
+    @property
+    def epochs(self) -> int | None:
+        """Passes over the data, or None for no end."""
+        if self.data.epochs == "auto":
+            return 1 if self.learner.steps is None else None
+        return self.data.epochs
+
+    @property
+    def longest_completion(self) -> int:
+        limits = [held_out.max_new_tokens or 0 for held_out in self.data.eval.values()]
+        return max([self.sampling.max_new_tokens, *limits])

@@ -1,0 +1,119 @@
+"""A Redis client that waits out restarts, and refuses at once what waiting cannot mend."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import redis
+import structlog
+from redis.backoff import NoBackoff
+from redis.exceptions import NoPermissionError, OutOfMemoryError, ReadOnlyError
+from redis.retry import Retry
+
+from .errors import InputError, RunError
+
+log = structlog.get_logger()
+T = TypeVar("T")
+
+BLOCK_MS = 500
+"""The longest blocking read: it bounds how long a role takes to notice that it should stop."""
+_SOCKET_TIMEOUT_S = 20
+_FIRST_CONTACT_S = 3
+_WARN_EVERY_S = 30
+
+
+class Closed(Exception):
+    """The role is stopping, so a call gave up waiting for Redis."""
+
+
+def _passing(error: redis.RedisError) -> bool:
+    kinds = (redis.ConnectionError, redis.TimeoutError, OutOfMemoryError, ReadOnlyError)
+    return isinstance(error, kinds) or str(error).startswith(("MISCONF", "BUSY ", "UNBLOCKED"))
+
+
+class Connection:
+    """Safe to share among threads."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urlsplit(url)
+            # The library's retries are off: `call` decides what is sent again.
+            self._client: Any = redis.Redis.from_url(
+                url,
+                protocol=2,
+                retry=Retry(NoBackoff(), 0),
+                socket_timeout=_SOCKET_TIMEOUT_S,
+                socket_connect_timeout=_FIRST_CONTACT_S,
+                max_connections=1024,
+            )
+        except ValueError:
+            raise InputError(
+                "The Redis URL is not valid. Write redis://[:password@]host[:port], rediss://… or "
+                "unix:///path, with special characters in the password percent-encoded."
+            ) from None
+        self.address = parts.path if parts.scheme == "unix" else parts.netloc.rpartition("@")[2]
+        """The server's address, without the password."""
+        self.last_outage = -float("inf")
+        """When Redis last failed to answer, on the monotonic clock."""
+        self._closed = threading.Event()
+        self._warned = -float("inf")
+        self._scripts: dict[str, Any] = {}
+        self._first_contact()
+
+    def _first_contact(self) -> None:
+        deadline = time.monotonic() + _FIRST_CONTACT_S
+        while True:
+            try:
+                version = str(self._client.info("server")["redis_version"])
+                break
+            except (redis.AuthenticationError, NoPermissionError) as error:
+                raise self._refused(error) from None
+            except redis.BusyLoadingError:
+                time.sleep(0.2)
+            except (redis.RedisError, TypeError) as error:
+                if time.monotonic() > deadline:
+                    raise InputError(f"Cannot reach Redis at {self.address}: {error}") from None
+                time.sleep(0.2)
+        if int(version.split(".")[0]) < 7:
+            raise InputError(f"Redis at {self.address} is version {version}; Rollstream needs 7.0 or later.")
+
+    def _refused(self, error: Exception) -> InputError:
+        return InputError(f"Redis at {self.address} refused the user name or password: {error}")
+
+    def call(self, command: Callable[[Any], T]) -> T:
+        """Run `command(client)`, again and again while Redis is away or full.
+
+        A reply can be lost after the command ran, so running it twice must do no harm.
+        """
+        pause = 0.05
+        while True:
+            try:
+                return command(self._client)
+            except (redis.AuthenticationError, NoPermissionError) as error:
+                raise self._refused(error) from None
+            except redis.RedisError as error:
+                if not _passing(error):
+                    raise
+                self.last_outage = time.monotonic()
+                if self.last_outage - self._warned > _WARN_EVERY_S and not self._closed.is_set():
+                    self._warned = self.last_outage
+                    log.warning("waiting for Redis", address=self.address, error=str(error))
+                if self._closed.wait(pause):
+                    raise Closed from error
+                pause = min(2 * pause, 1.0)
+
+    def script(self, source: str, keys: Sequence[str], args: Sequence[str | bytes | int] = ()) -> Any:
+        """Run a Lua script, with the retries of `call`."""
+        if source not in self._scripts:
+            self._scripts[source] = self._client.register_script(source)
+        return self.call(lambda _: self._scripts[source](keys, args))
+
+    def stop_waiting(self) -> None:
+        """From now on, a call that Redis does not answer raises `Closed`."""
+        self._closed.set()
+
+
+class Superseded(RunError):
+    """Another learner holds the lease."""

@@ -1,0 +1,13 @@
+"""Errors that end a command with one message and no traceback."""
+
+
+class RunError(Exception):
+    """The run cannot go on, and the message says why."""
+
+    exit_status = 1
+
+
+class InputError(RunError):
+    """The user's settings, files or code are wrong, and the message says which."""
+
+    exit_status = 2

@@ -1,0 +1,74 @@
+"""The name of every Redis key."""
+
+from dataclasses import dataclass
+
+
+def lease_key(name: str) -> str:
+    """Holds the run id and incarnation of the live learner of the run called `name`."""
+    # The braces keep all keys of a run in one slot of a cluster, as scripts require.
+    return f"rollstream:{{{name}}}:lease"
+
+
+@dataclass(frozen=True)
+class Keys:
+    name: str
+    run_id: str
+
+    def _key(self, suffix: str) -> str:
+        return f"rollstream:{{{self.name}}}:{self.run_id}:{suffix}"
+
+    @property
+    def pattern(self) -> str:
+        return self._key("*")
+
+    @property
+    def lease(self) -> str:
+        return lease_key(self.name)
+
+    @property
+    def settings(self) -> str:
+        return self._key("settings")
+
+    @property
+    def outcome(self) -> str:
+        return self._key("outcome")
+
+    @property
+    def workers(self) -> str:
+        return self._key("workers")
+
+    @property
+    def tasks(self) -> str:
+        return self._key("tasks")
+
+    @property
+    def evaluation_tasks(self) -> str:
+        return self._key("evaluation-tasks")
+
+    @property
+    def rollouts(self) -> str:
+        return self._key("rollouts")
+
+    @property
+    def scored(self) -> str:
+        return self._key("scored")
+
+    @property
+    def places(self) -> str:
+        """A hash from each task id to the stream entry that holds it now."""
+        return self._key("places")
+
+    @property
+    def set_aside(self) -> str:
+        return self._key("set-aside")
+
+    @property
+    def submissions(self) -> str:
+        return self._key("submissions")
+
+    def receipt(self, submission: str) -> str:
+        return self._key(f"receipt:{submission}")
+
+    def weights(self, *parts: str | int) -> str:
+        """A key of the weight channel."""
+        return self._key(":".join(map(str, ("weights", *parts))))

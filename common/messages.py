@@ -1,0 +1,234 @@
+"""Everything that roles say to each other: versioned msgpack, validated on arrival."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import msgpack
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
+
+from .config import Config
+
+FORMAT = 1
+MAX_MESSAGE_BYTES = 256 * 2**20
+
+_BIG_INTEGER = 1  # a msgpack extension type: answers in maths data outgrow 64 bits
+
+
+class BadMessage(ValueError):
+    """Bytes that are not a message of the expected kind, or a message too large to send."""
+
+
+def _array_of(dtype: str) -> Callable[[Any], NDArray[Any]]:
+    def validate(value: Any) -> NDArray[Any]:
+        if isinstance(value, bytes):
+            return np.frombuffer(value, dtype).copy()  # a copy is writable, as torch wants
+        try:
+            return np.ascontiguousarray(value, dtype).reshape(-1)
+        except (TypeError, OverflowError) as error:
+            raise ValueError(str(error)) from None
+
+    return validate
+
+
+_AS_BYTES = PlainSerializer(lambda array: array.tobytes())
+TokenIds = Annotated[NDArray[np.int32], PlainValidator(_array_of("<i4")), _AS_BYTES]
+LogProbs = Annotated[NDArray[np.float32], PlainValidator(_array_of("<f4")), _AS_BYTES]
+Mask = Annotated[NDArray[np.bool_], PlainValidator(_array_of("?")), _AS_BYTES]
+
+
+class Message(BaseModel):
+    """Unknown fields are ignored, so a field with a default can be added within one format."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+class Prompt(Message):
+    """One row of data, tokenised."""
+
+    token_ids: TokenIds
+    content: str | list[dict[str, Any]]
+    """The text or chat messages that reward functions get as the prompt."""
+    answer: Any = None
+    reference: str | None = None
+    """What JEPO trains on."""
+    columns: dict[str, Any] = Field(default_factory=dict)
+    """The row's other columns, under their own names."""
+    origin: str = ""
+    """Where the row came from, such as `train.jsonl:12`."""
+
+
+class Task(Message):
+    id: str
+    prompt: Prompt
+    version: int = Field(ge=0)
+    """The learner's version at issue. No older weights may sample this task."""
+    group_size: int = Field(ge=1)
+    max_new_tokens: int = Field(ge=1)
+    temperature: float = Field(ge=0)
+    held_out: str | None = None
+    """The held-out set, for an evaluation task."""
+    attempt: int = 0
+
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class Completion(Message):
+    token_ids: TokenIds
+    log_probs: LogProbs
+    """Of each token, under the distribution that the sampler drew it from."""
+    loss_mask: Mask
+    spans: list[tuple[int, int]]
+    """(version, number of tokens), in order."""
+    finish_reason: FinishReason
+    """`abort` marks an unfinished completion, which another generator may continue."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        length = len(self.token_ids)
+        if not length == len(self.log_probs) == len(self.loss_mask) == sum(n for _, n in self.spans):
+            raise ValueError("token ids, log-probs, loss mask and spans differ in length")
+        if any(version < 0 or n < 1 for version, n in self.spans) or (self.token_ids < 0).any():
+            raise ValueError("a span is empty, or a version or token id is negative")
+        if not (np.isfinite(self.log_probs) & (self.log_probs <= 1e-3)).all():
+            raise ValueError("a sampler log-prob is missing, not finite or above 0")
+        return self
+
+
+class Group(Message):
+    """A task and its completions. On a task stream it has none yet, or unfinished ones."""
+
+    task: Task
+    completions: list[Completion] = Field(default_factory=list)
+    generator: str = ""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.completions) not in (0, self.task.group_size):
+            raise ValueError(f"{len(self.completions)} completions in a group of {self.task.group_size}")
+        return self
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.completions) and all(c.finish_reason != "abort" for c in self.completions)
+
+    @property
+    def oldest_version(self) -> int:
+        versions = (version for completion in self.completions for version, _ in completion.spans)
+        return min(versions, default=self.task.version)
+
+
+class RewardError(Message):
+    """A reward function raised, hung or crashed. These completions count as wholly unscored."""
+
+    reward: str
+    completions: list[int]
+    traceback: str
+
+
+class Scores(Message):
+    rewards: dict[str, list[FiniteFloat | None]] = Field(default_factory=dict)
+    """One value per completion, by the reward's name; a part is called `<reward>/<part>`."""
+    errors: list[RewardError] = Field(default_factory=list)
+    metrics: dict[str, list[FiniteFloat]] = Field(default_factory=dict)
+    """What reward functions gave to `log_metric`."""
+    extras: dict[str, list[Any]] = Field(default_factory=dict)
+    """What reward functions gave to `log_extra`."""
+    chain_lengths: list[int | None] | None = None
+    """For JEPO: the tokens of each chain, marker included, or None where it is malformed."""
+
+
+class Scored(Message):
+    group: Group
+    scores: Scores
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        size = self.group.task.group_size
+        if not self.group.finished:
+            raise ValueError("the group has unfinished completions")
+        if any(len(values) != size for values in self.scores.rewards.values()):
+            raise ValueError("a reward does not have one value per completion")
+        if self.scores.chain_lengths is not None and len(self.scores.chain_lengths) != size:
+            raise ValueError("there is not one chain length per completion")
+        if any(not 0 <= index < size for error in self.scores.errors for index in error.completions):
+            raise ValueError("a reward error names a completion that the group does not have")
+        return self
+
+
+class Failure(Message):
+    """Takes the place of a group that a worker had to set aside."""
+
+    task_id: str
+    role: str
+    reason: str
+    error: str
+
+
+class Settings(Message):
+    """All that a worker needs to join a run, but the weights."""
+
+    config: Config
+    dtype: Literal["bfloat16", "float32"]
+    context_length: int
+    stop_ids: list[int]
+    files: dict[str, bytes]
+    """The model's config and tokenizer, by file name. Never code."""
+
+
+M = TypeVar("M", bound=Message)
+
+
+def _pack_other(value: object) -> object:
+    if isinstance(value, int):
+        return msgpack.ExtType(_BIG_INTEGER, hex(value).encode())
+    raise TypeError(f"a {type(value).__name__} cannot travel in a message")
+
+
+def _unpack_other(code: int, data: bytes) -> int:
+    if code != _BIG_INTEGER:
+        raise ValueError(f"unknown extension type {code}")
+    return int(data, 16)
+
+
+def encode(message: Message) -> bytes:
+    kind = type(message).__name__
+    data: bytes = msgpack.packb(
+        [FORMAT, kind, message.model_dump()], default=_pack_other, unicode_errors="surrogatepass"
+    )
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise BadMessage(f"a {kind} of {len(data):,} bytes is over the limit of {MAX_MESSAGE_BYTES:,}")
+    return data
+
+
+def decode(data: bytes, *kinds: type[M]) -> M:
+    """Read a message of one of these kinds, or raise `BadMessage`."""
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise BadMessage(f"a message of {len(data):,} bytes is over the limit of {MAX_MESSAGE_BYTES:,}")
+    try:
+        version, name, fields = msgpack.unpackb(
+            data, ext_hook=_unpack_other, strict_map_key=False, unicode_errors="surrogatepass"
+        )
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise BadMessage(f"not a Rollstream message: {error}") from None
+    if version != FORMAT:
+        raise BadMessage(f"message format {version!r:.20}, where this Rollstream reads format {FORMAT}")
+    for kind in kinds:
+        if kind.__name__ == name:
+            try:
+                return kind.model_validate(fields)
+            except ValidationError as error:
+                first = error.errors()[0]
+                raise BadMessage(f"{'.'.join(map(str, (name, *first['loc'])))}: {first['msg']}") from None
+    raise BadMessage(f"a {name!r:.40} where a {' or '.join(kind.__name__ for kind in kinds)} was expected")

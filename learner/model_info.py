@@ -1,0 +1,58 @@
+"""What is known of a model without loading its weights."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from common.config.model import ModelConfig
+from common.errors import InputError
+
+_HUB_OPTIONS = ("trust_remote_code", "subfolder", "cache_dir", "local_files_only")
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    tokenizer: Any
+    config: Any
+    """The model's `PretrainedConfig`."""
+    stop_ids: list[int]
+    """Every token that ends a completion: the tokenizer's first, then the generation config's."""
+    context_length: int | None
+
+    def files(self) -> dict[str, bytes]:
+        """The config and tokenizer as workers load them, without the model's sampling defaults."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.config.save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
+            GenerationConfig(eos_token_id=self.stop_ids).save_pretrained(folder)
+            paths = [path for path in Path(folder).iterdir() if path.is_file() and path.suffix != ".py"]
+            return {path.name: path.read_bytes() for path in sorted(paths)}
+
+
+def load_model_info(model: ModelConfig) -> ModelInfo:
+    if Path(model.name).is_absolute() and not Path(model.name).is_dir():
+        raise InputError(f"model.name: there is no folder {model.name}")
+    where = {key: model.options[key] for key in _HUB_OPTIONS if key in model.options}
+    where = {"revision": model.revision, "trust_remote_code": False, **where}
+    try:
+        config = AutoConfig.from_pretrained(model.name, **{**model.options, **where})
+        tokenizer = AutoTokenizer.from_pretrained(model.name, **where)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"model.name: cannot load '{model.name}': {cause}") from None
+    try:
+        generation = GenerationConfig.from_pretrained(model.name, **where)
+    except OSError:
+        generation = GenerationConfig.from_model_config(config)
+    others = generation.eos_token_id
+    ids = [tokenizer.eos_token_id, *(others if isinstance(others, list) else [others])]
+    stop_ids = list(dict.fromkeys(i for i in ids if i is not None))
+    if not stop_ids:
+        raise InputError(
+            f"model.name: '{model.name}' has no end-of-sequence token, so no completion could end"
+        )
+    context_length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return ModelInfo(tokenizer, config, stop_ids, context_length)

@@ -1,0 +1,41 @@
+"""A real Redis of a test's own, on a loopback port."""
+
+import shutil
+import socket
+import subprocess
+
+import redis
+
+from tests.support.waiting import wait_for
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class RedisServer:
+    def __init__(self, folder, *options, password=None):
+        self.folder, self.port = folder, free_port()
+        self.options = [*options, *(["--requirepass", password] if password else [])]
+        self.url = f"redis://{f':{password}@' if password else ''}127.0.0.1:{self.port}"
+        self.client = redis.Redis.from_url(self.url, protocol=2)
+        self.start()
+
+    def start(self):
+        program = shutil.which("redis-server")
+        where = ["--bind", "127.0.0.1", "--port", str(self.port), "--dir", str(self.folder), "--save", ""]
+        self.process = subprocess.Popen([program, *where, *self.options], stdout=subprocess.DEVNULL)
+        wait_for(self._answers, "Redis to start")
+
+    def _answers(self):
+        assert self.process.poll() is None, "Redis ended"
+        try:
+            return self.client.ping()
+        except redis.ConnectionError:
+            return False
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()

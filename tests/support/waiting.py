@@ -1,0 +1,12 @@
+"""Waiting on a condition."""
+
+import time
+
+
+def wait_for(condition, what="the condition", timeout=180):
+    """Return the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return value
