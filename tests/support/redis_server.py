@@ -1,11 +1,11 @@
 """A real Redis of a test's own, on a loopback port."""
 
-import shutil
 import socket
 import subprocess
 
 import redis
 
+from rollstream.private_redis import find_server
 from tests.support.waiting import wait_for
 
 
@@ -24,7 +24,7 @@ class RedisServer:
         self.start()
 
     def start(self):
-        program = shutil.which("redis-server")
+        program = find_server()
         where = ["--bind", "127.0.0.1", "--port", str(self.port), "--dir", str(self.folder), "--save", ""]
         self.process = subprocess.Popen([program, *where, *self.options], stdout=subprocess.DEVNULL)
         wait_for(self._answers, "Redis to start")
