@@ -1,18 +1,77 @@
 """Settings of the training data and the held-out sets."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from .fields import LocationOrName, Section
+from .fields import LocationOrName, Options, Section
 
-
-class Source(Section):
-    path: LocationOrName
-    """A file, a glob, a `datasets` folder or a hub id."""
+UNNAMED_SET = "test"
 
 
-class HeldOutSet(Source):
+class Layout(Section):
+    """How a row becomes a prompt. What a source leaves unset, it takes from `data`."""
+
+    prompt_column: str | None = Field(None, min_length=1)
+    """The column of text or chat messages. Default: found among the usual names."""
+    answer_column: str | None = Field(None, min_length=1)
+    """What rewards get as `answer`; `a.b` reaches into a nested column. Default: found among the usual names."""
+    reference_column: str | None = Field(None, min_length=1)
+    """What JEPO trains on, where that is not the answer."""
+    template: str | None = Field(None, min_length=1)
+    """In place of a prompt column: text in which each `{column}` stands for the row's value."""
+    system_prompt: str | None = None
+    """Goes before each prompt that has no system message of its own."""
+    chat: bool | None = None
+    """Whether text becomes a user message in the chat template. Default: where the model has a template."""
+    tools: list[dict[str, Any]] | None = None
+    """JSON schemas of tools, for the chat template. A row's own `tools` column goes first."""
+    chat_template_options: Options | None = None
+    """Further variables of the chat template, such as `enable_thinking`."""
+
+    @model_validator(mode="after")
+    def _one_kind_of_prompt(self) -> Self:
+        if self.template and self.prompt_column:
+            raise ValueError("set template or prompt_column, not both: a template names its own columns")
+        return self
+
+
+class Rows(Layout):
+    """Where rows come from."""
+
+    path: LocationOrName | None = Field(None, min_length=1)
+    """A file, a glob, a folder of data files, a `datasets` folder or a hub id."""
+    split: str | None = None
+    """Of a `datasets` folder or hub id. Default: `train`, and for a held-out set `test` or `validation`."""
+    subset: str | None = None
+    """Of a `datasets` folder or hub id that has several, such as `main`."""
+    reasoning_gym: str | None = None
+    """In place of a path: the name of a reasoning-gym task."""
+    size: int | None = Field(None, ge=1, le=2**30)
+    """Rows of the reasoning-gym task. Default: 10,000, and 200 for a held-out set."""
+    options: Options = Field(default_factory=dict)
+    """Settings of the reasoning-gym task."""
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if (self.path is None) == (self.reasoning_gym is None):
+            raise ValueError("give either a path or a reasoning_gym task")
+        if self.path and (self.size or self.options):
+            raise ValueError("size and options belong to a reasoning_gym task, not to a path")
+        if self.reasoning_gym and (self.split or self.subset):
+            raise ValueError("split and subset belong to a path, not to a reasoning_gym task")
+        if {"seed", "size"} & set(self.options):
+            raise ValueError("options takes no seed or size: set run.seed, or size beside options")
+        return self
+
+
+class Source(Rows):
+    weight: float | None = Field(None, gt=0, le=1e9)
+    """This source's share of the prompts, against the others'. Default: each row counts the same."""
+
+
+class HeldOutSet(Rows):
     group_size: int | None = Field(None, ge=1, le=1024)
     """Completions per prompt. Default: `evaluation.group_size`."""
     temperature: float | None = Field(None, ge=0)
@@ -23,22 +82,68 @@ class HeldOutSet(Source):
     """Default: `evaluation.max_prompts`."""
 
 
-class DataConfig(Section):
-    train: list[Source] = Field(default_factory=list)
+def _mapping(source: Any) -> Any:
+    return {"path": source} if isinstance(source, str | Path) else source
+
+
+def as_sources(value: Any) -> Any:
+    """The long form of `data.train`."""
+    if value is None:
+        return []
+    return [_mapping(source) for source in (value if isinstance(value, list | tuple) else [value])]
+
+
+def as_held_out_sets(value: Any) -> Any:
+    """The long form of `data.eval`. Several sets in a list are named after their files."""
+    if isinstance(value, dict) and not set(value) & set(HeldOutSet.model_fields):
+        return {name: _mapping(held_out) for name, held_out in value.items()}
+    sets = as_sources(value)
+    if len(sets) == 1:
+        return {UNNAMED_SET: sets[0]}
+    named: dict[str, Any] = {}
+    for held_out in sets:
+        fields = held_out if isinstance(held_out, dict) else {}
+        name = Path(str(fields.get("path") or fields.get("reasoning_gym") or "")).name.partition(".")[0]
+        if not name or name in named:
+            raise ValueError("these sets need names: write them as {easy: a.jsonl, hard: b.jsonl}")
+        named[name] = held_out
+    return named
+
+
+class DataConfig(Layout):
+    refused: ClassVar[dict[str, str]] = {
+        "truncation": "a cut prompt asks another question; longer prompts are skipped and counted"
+    }
+
+    train: Annotated[list[Source], BeforeValidator(as_sources)] = Field(default_factory=list)
     """One source, or a list to mix."""
-    eval: dict[str, HeldOutSet] = Field(default_factory=dict)
+    eval: Annotated[dict[str, HeldOutSet], BeforeValidator(as_held_out_sets)] = Field(default_factory=dict)
     """One held-out set, or several by name."""
-    prompt_column: str | None = None
-    """Default: found among the usual names."""
-    answer_column: str | None = None
-    """Default: found among the usual names."""
-    reference_column: str | None = None
-    """What JEPO trains on, where that is not the answer."""
     max_prompt_tokens: int = Field(1024, ge=1)
     """Longer prompts are skipped and counted."""
-    epochs: int | Literal["auto"] | None = "auto"
+    shuffle: bool = True
+    """Take the rows in an order that `run.seed` sets, a new one in each epoch. Otherwise, in the files' order."""
+    epochs: Annotated[int, Field(ge=1)] | Literal["auto"] | None = "auto"
     """Passes over the data; `null` is no end. `auto` is as many as `learner.steps` needs, or else one."""
     submitted: bool = False
     """Accept prompts from `rollstream submit`. They go before the files' prompts."""
     max_submitted: int = Field(10_000, ge=1)
     """Submitted prompts that may wait at once."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.train) > 1 and len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("give every source in train a weight, or none")
+        if clash := set(self.eval) & set(HeldOutSet.model_fields):
+            raise ValueError(
+                f"a held-out set cannot be called '{clash.pop()}', which is the name of a setting"
+            )
+        return self
+
+    def layout(self, source: Layout | None = None) -> Layout:
+        """A source's layout, filled up from this section's."""
+        shared = {key: getattr(self, key) for key in Layout.model_fields}
+        own = {key: value for key in shared if (value := getattr(source, key, None)) is not None}
+        if "template" in own or "prompt_column" in own:
+            shared.update(template=None, prompt_column=None)
+        return Layout(**{**shared, **own})

@@ -1,0 +1,168 @@
+"""What the config classes say about a value: its long form, its type, and where a key belongs."""
+
+import difflib
+from collections.abc import Iterator
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from ..errors import InputError
+from .data import HeldOutSet, Source, as_held_out_sets, as_sources
+from .fields import FromCommandLine, Section, suggestion
+from .model import ModelConfig
+from .rewards import RewardConfig
+from .root import Config
+from .syntax import Unquoted
+
+_MAIN_KEY: dict[type[Section], str] = {ModelConfig: "name", RewardConfig: "use"}
+_OLD_TRUTH_VALUES = ("yes", "no", "on", "off")
+_OTHER_TRAINERS = {
+    "lr": "learner.learning_rate",
+    "max_steps": "learner.steps",
+    "batch_size": "learner.groups_per_step",
+    "train_batch_size": "learner.groups_per_step",
+    "save_steps": "learner.checkpoint_every",
+    "num_generations": "sampling.group_size",
+    "n": "sampling.group_size",
+    "max_tokens": "sampling.max_new_tokens",
+    "max_completion_length": "sampling.max_new_tokens",
+    "max_response_length": "sampling.max_new_tokens",
+    "max_prompt_length": "data.max_prompt_tokens",
+    "num_train_epochs": "data.epochs",
+    "train_files": "data.train",
+    "val_files": "data.eval",
+    "prompt_key": "data.prompt_column",
+    "chat_template_kwargs": "data.chat_template_options",
+    "output_dir": "run.dir",
+    "r": "model.lora.rank",
+}
+
+
+def alternatives(annotation: Any) -> list[Any]:
+    if get_origin(annotation) is Annotated:
+        return alternatives(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return [leaf for member in get_args(annotation) for leaf in alternatives(member)]
+    return [annotation]
+
+
+def section_of(annotation: Any) -> type[Section] | None:
+    return next((t for t in alternatives(annotation) if isinstance(t, type) and issubclass(t, Section)), None)
+
+
+def member_of(annotation: Any, *containers: type) -> Any:
+    """The type of the values in such a container, or None if the annotation allows none."""
+    for option in alternatives(annotation):
+        if option is Any:
+            return Any
+        if get_origin(option) in containers:
+            return get_args(option)[1 if get_origin(option) is dict else 0]
+    return None
+
+
+def field_type(section: type[Section], key: Any, path: str) -> Any:
+    """The type of a section's key. An unknown key is refused, with the nearest right one."""
+    if key in section.model_fields:
+        return section.model_fields[key].annotation
+    if key in section.refused:
+        raise InputError(f"{join(path, key)} is not supported: {section.refused[key]}")
+    raise InputError(f"{join(path, key)}: unknown key; {_hint(section, str(key), path)}")
+
+
+def join(path: str, key: Any) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def _keys(section: type[Section], path: str = "") -> Iterator[str]:
+    for key, field in section.model_fields.items():
+        yield join(path, key)
+        if inner := section_of(field.annotation):
+            yield from _keys(inner, join(path, key))
+        elif inner := section_of(member_of(field.annotation, list)):
+            yield from _keys(inner, join(path, f"{key}.0"))
+        elif inner := section_of(member_of(field.annotation, dict)):
+            yield from _keys(inner, join(path, f"{key}.<name>"))
+
+
+def _hint(section: type[Section], key: str, path: str) -> str:
+    if not key.isprintable():
+        return f"it holds an invisible character ({key!a}); type it again, and indent with plain spaces"
+    if ":" in key or "=" in key:
+        return "write a colon and a space between a key and its value"
+    word, own = key.lower().replace("-", "_"), list(section.model_fields)
+    if word.partition(".")[0] in own and "." in word:
+        return "a file nests its keys, as in `learner: {steps: 10}`; dots are for the command line"
+    everywhere = sorted(_keys(Config), key=lambda name: name.count("."))
+    last = [name.rpartition(".")[2] for name in everywhere]
+    if word in _OTHER_TRAINERS:
+        found = [_OTHER_TRAINERS[word]]
+    elif near := difflib.get_close_matches(word, own, 1, 0.85 if word in last else 0.7):
+        found = [join(path, near[0])]
+    else:
+        near = difflib.get_close_matches(word, last, 1, 0.8)
+        found = [name for name, end in zip(everywhere, last, strict=True) if end in near][:2]
+    return f"did you mean {' or '.join(repr(name) for name in found)}?" if found else suggestion(word, own)
+
+
+def _long_form(value: Any, annotation: Any, path: str) -> Any:
+    if section_of(member_of(annotation, list)) is Source:
+        return as_sources(value)
+    if section_of(member_of(annotation, dict)) is HeldOutSet:
+        try:
+            return as_held_out_sets(value)
+        except ValueError as error:
+            raise InputError(f"{path}: {error}") from None
+    if section_of(member_of(annotation, list)) and not isinstance(value, list | tuple):
+        return [value]
+    if isinstance(value, str) and (section := section_of(annotation)):
+        key = "path" if section in (Source, HeldOutSet) else _MAIN_KEY.get(section)
+        return {key: value} if key else value
+    return value
+
+
+def settle(value: Any, annotation: Any, path: str = "", command_line: bool = False) -> Any:
+    """A copy of the value in its long form, with each unquoted word read as its setting's type."""
+    options = alternatives(annotation)
+    if value is None or (isinstance(value, Unquoted) and value.meaning() is None):
+        if NoneType in options or Any in options:
+            return None
+        # A section whose lines are all commented out.
+        if member_of(annotation, list) is not None:
+            return []
+        return {} if section_of(annotation) or member_of(annotation, dict) is not None else None
+    value = _long_form(value, annotation, path)
+    if isinstance(value, dict):
+        section, member = section_of(annotation), member_of(annotation, dict)
+        if not section and member is None:
+            return value
+        return {
+            key: settle(
+                item, field_type(section, key, path) if section else member, join(path, key), command_line
+            )
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        if (member := member_of(annotation, list, tuple, set, frozenset)) is None:
+            return value
+        return [settle(item, member, join(path, index), command_line) for index, item in enumerate(value)]
+    if isinstance(value, Unquoted):
+        value = _read(value, options, path)
+    if isinstance(value, str) and type(value) is str and command_line and Any not in options:
+        return FromCommandLine(value)
+    return value
+
+
+def _read(word: Unquoted, options: list[Any], path: str) -> Any:
+    meaning = word.meaning()
+    if Any in options:
+        if word.lower() in _OLD_TRUTH_VALUES:
+            raise InputError(f"{path}: {word} could be text or a truth value; write true, false or '{word}'")
+        return None if word == "None" else meaning
+    literals = [item for option in options if get_origin(option) is Literal for item in get_args(option)]
+    if word in literals:
+        return str(word)
+    if word.lower() == "none" and NoneType in options and (word == "None" or str not in options):
+        return None
+    allowed = {*options, *map(type, literals)}
+    if type(meaning) in allowed or (type(meaning) in (int, float) and allowed & {int, float}):
+        return meaning
+    return str(word)

@@ -1,0 +1,116 @@
+"""YAML, read so that a value's meaning waits for the type of its setting.
+
+YAML 1.1 on its own turns `no` into false, `007` into 7 and `1.10` into 1.1, and leaves `1e-5` as text.
+"""
+
+import re
+from typing import Any
+
+import yaml
+
+from ..errors import InputError
+
+MAX_VALUES = 100_000  # aliases can multiply a small file
+
+_INTEGER = re.compile(r"[-+]?(0|[1-9]\d{0,99}(_\d{3})*)", re.A)
+_FLOAT = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.A)
+_WORDS: dict[str, Any] = {"true": True, "false": False, "null": None, "~": None, "": None}
+_MERGE = "tag:yaml.org,2002:merge"
+
+
+class Unquoted(str):
+    """A value as it was typed, without quotes."""
+
+    def meaning(self) -> Any:
+        """The number, truth value or null that this spells, or else the text."""
+        if _INTEGER.fullmatch(self):
+            return int(self)
+        if _FLOAT.fullmatch(self):
+            return float(self)
+        return _WORDS.get(self.lower(), str(self))
+
+
+def parse(text: str, name: str) -> Any:
+    """Dicts, lists and strings, with `Unquoted` for each plain value."""
+    try:
+        documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value != ""]
+        if len(documents) > 1:
+            raise InputError(f"{name}:{documents[1].start_mark.line + 1}: a second document; remove the ---")
+        return _Builder(name).build(documents[0]) if documents else None
+    except yaml.MarkedYAMLError as error:
+        raise InputError(_syntax_error(error, text, name)) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise InputError(f"{name}:{line}: remove the control character U+{error.character:04X}") from None
+    except RecursionError:
+        raise InputError(f"{name}: the settings are nested without end") from None
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    problem = error.problem or ""
+    if "'\\t'" in problem:
+        return f"{name}:{line}: YAML does not allow a tab here; use spaces"
+    if "escape" in problem or "hexadecimal" in problem:
+        return f"{name}:{line}: a backslash in double quotes starts an escape; use single quotes"
+    start = error.context_mark.line + 1 if error.context_mark else line
+    context = f" ({error.context}, from line {start})" if error.context and start != line else ""
+    return (
+        f"{name}:{line}: not valid YAML: {problem}{context}; "
+        "check the indentation, and quote text that holds ': ' or starts with { or *"
+    )
+
+
+class _Builder:
+    def __init__(self, name: str) -> None:
+        self.name, self.values = name, 0
+
+    def refuse(self, node: yaml.Node, reason: str) -> InputError:
+        return InputError(f"{self.name}:{node.start_mark.line + 1}: {reason}")
+
+    def build(self, node: yaml.Node) -> Any:
+        self.values += 1
+        if self.values > MAX_VALUES:
+            raise self.refuse(node, f"more than {MAX_VALUES:,} values")
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
+            raise self.refuse(node, f"tags such as {node.tag} are not supported")
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if node.style else Unquoted(node.value)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item) for item in node.value]
+        return self.mapping(node)
+
+    def mapping(self, node: yaml.Node) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise self.refuse(key, "a key must be a word; quote text that starts with {")
+            built = self.build(value)
+            if key.tag == _MERGE:
+                for other in built if isinstance(built, list) else [built]:
+                    if not isinstance(other, dict):
+                        raise self.refuse(key, "<< takes a mapping")
+                    merged = {**other, **merged}
+            elif key.value in own:
+                raise self.refuse(key, f"'{key.value}' is set twice; keep one, or merge the two")
+            else:
+                own[key.value] = built
+        return {**merged, **own}
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
+    plain = re.fullmatch(r"[A-Za-z/][\w./:-]*", text, re.A) and text.lower() != "none"
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=None if plain else '"')
+
+
+_Dumper.add_representer(str, _represent_text)
+
+
+def dump(values: Any) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)

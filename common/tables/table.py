@@ -1,0 +1,53 @@
+"""What every kind of data file looks like once it is open."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+from ..errors import InputError
+
+MAX_ROW_BYTES = 16 * 2**20
+
+Row = dict[str, Any]
+
+
+class BrokenRow(InputError):
+    """One row cannot be read. The rows around it can."""
+
+
+def too_large(origin: str) -> BrokenRow:
+    return BrokenRow(f"{origin}: the row is over the limit of {MAX_ROW_BYTES // 2**20} MiB")
+
+
+class Table(ABC):
+    """Rows by number, each with its origin, such as `train.csv:12`."""
+
+    name: str
+    fingerprint: str
+    """Changes when the rows do."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> tuple[str, Row]:
+        """Raises `BrokenRow`."""
+
+    def __iter__(self) -> Iterator[tuple[str, Row]]:
+        return (self[index] for index in range(len(self)))
+
+
+class Joined(Table):
+    def __init__(self, name: str, parts: Sequence[Table]) -> None:
+        self.name, self.parts = name, parts
+        self.fingerprint = " ".join(part.fingerprint for part in parts)
+        self._starts = [0, *accumulate(len(part) for part in parts)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> tuple[str, Row]:
+        part = bisect_right(self._starts, index) - 1
+        return self.parts[part][index - self._starts[part]]
