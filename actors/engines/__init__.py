@@ -1,0 +1,41 @@
+"""The engines that sample completions. Importing this package does not import torch."""
+
+import importlib
+import importlib.util
+
+import structlog
+
+from common.errors import InputError
+
+from .interface import WEIGHTS_FILE, Engine, EngineStart
+
+__all__ = ["WEIGHTS_FILE", "Engine", "EngineStart", "preload", "start_engine"]
+
+# Each module has `async def start_engine(start: EngineStart) -> Engine`.
+_ENGINES = {
+    "transformers": ".transformers_engine",
+    "vllm": ".vllm_engine",
+}
+
+
+def preload() -> None:
+    """Import the slow libraries that every engine needs."""
+    importlib.import_module("transformers.modeling_utils")
+
+
+async def start_engine(start: EngineStart) -> Engine:
+    """Start the engine that the run's settings name."""
+    name = start.settings.config.generator.engine
+    has_vllm = importlib.util.find_spec("vllm") is not None
+    if name == "auto":
+        name = "vllm" if has_vllm else "transformers"
+    if name == "vllm" and not has_vllm:
+        raise InputError(
+            "generator.engine: vLLM is not installed; install the `vllm` extra (for a CPU, run "
+            "`make vllm-cpu`), or set generator.engine=transformers"
+        )
+    engine: Engine = await importlib.import_module(_ENGINES[name], __name__).start_engine(start)
+    structlog.get_logger().info(
+        "engine started", engine=engine.name, device=engine.device, capacity=engine.capacity
+    )
+    return engine

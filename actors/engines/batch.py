@@ -1,0 +1,124 @@
+"""Continuous batching: requests join between two tokens, and finished completions leave."""
+
+import math
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import torch
+
+from common.messages import Completion
+
+from .decoder import Decoder
+from .requests import Draft
+from .sampler import draw
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: list[int]
+    limit: int
+    temperature: float
+    drafts: list[Draft]
+    result: Future[list[Completion]] = field(default_factory=Future)
+
+
+Row = tuple[Request, Draft]
+
+
+class Batch:
+    """Belongs to one thread. Row i has slot i of the cache, which holds all but its newest token."""
+
+    def __init__(
+        self, decoder: Decoder, random: torch.Generator, stop_ids: list[int], capacity: int, version: int
+    ) -> None:
+        self.version = version
+        self.waiting: deque[Request] = deque()
+        self._decoder = decoder
+        self._random = random
+        self._stop_ids = stop_ids
+        self._capacity = capacity
+        self._rows: list[Row] = []
+        self._cache_is_stale = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._rows or self.waiting)
+
+    def step(self) -> None:
+        """Give every running completion a token, and start the requests that there is room for."""
+        if self._cache_is_stale:
+            self._recompute()
+        self._admit()
+        if self._rows and not self._cache_is_stale:
+            newest = [draft.token_ids[-1] for _, draft in self._rows]
+            self._extend(self._rows, self._decoder.decode(newest, [_cached(row) for row in self._rows]))
+
+    def forget_cache(self) -> None:
+        self._cache_is_stale = True
+
+    def interrupt(self) -> None:
+        for request in [*self.waiting, *(request for request, _ in self._rows)]:
+            self._answer(request)
+        self.waiting.clear()
+        self._rows.clear()
+
+    def _recompute(self) -> None:
+        self._decoder.clear()
+        self._cache_is_stale = False
+        if sequences := [request.prompt + draft.token_ids[:-1] for request, draft in self._rows]:
+            self._decoder.prefill([(ids, range(slot, slot + 1)) for slot, ids in enumerate(sequences)])
+
+    def _admit(self) -> None:
+        first = len(self._rows)
+        prompts: list[tuple[list[int], range]] = []
+        while self.waiting:
+            request, slot = self.waiting[0], len(self._rows)
+            if slot and slot + len(request.drafts) > self._capacity:
+                break
+            if not self.waiting.popleft().result.cancelled():
+                self._rows += [(request, draft) for draft in request.drafts]
+                prompts.append((request.prompt, range(slot, len(self._rows))))
+        if prompts:
+            owners = [index for index, (_, slots) in enumerate(prompts) for _ in slots]
+            self._extend(self._rows[first:], self._decoder.prefill(prompts)[owners])
+
+    def _extend(self, rows: list[Row], logits: torch.Tensor) -> None:
+        drawn = draw(logits, [request.temperature for request, _ in rows], self._random)
+        for (_, draft), token, log_prob in zip(rows, *drawn, strict=True):
+            draft.token_ids.append(token)
+            draft.log_probs.append(log_prob)
+            draft.versions.append(self.version)
+        for request, draft in rows:
+            if not math.isfinite(draft.log_probs[-1]):
+                self._answer(request)
+                self.forget_cache()  # no mask would hide a NaN from the slot's next owner
+            elif all(self._finished(request, each) for each in request.drafts):
+                self._answer(request)
+        self._free_slots()
+
+    def _free_slots(self) -> None:
+        """Fill each finished row's slot with the last row, so that the batch has no holes."""
+        for slot in reversed(range(len(self._rows))):
+            request, draft = self._rows[slot]
+            if request.result.done() or self._finished(request, draft):
+                last = self._rows.pop()
+                if slot < len(self._rows):
+                    self._rows[slot] = last
+                    self._decoder.move(len(self._rows), slot, _cached(last))
+
+    def _finished(self, request: Request, draft: Draft) -> bool:
+        return draft.finish_reason(self._stop_ids, request.limit) != "abort"
+
+    def _answer(self, request: Request) -> None:
+        if request.result.done() or not request.result.set_running_or_notify_cancel():
+            return
+        try:
+            request.result.set_result([d.completion(self._stop_ids, request.limit) for d in request.drafts])
+        except ValueError as error:
+            request.result.set_exception(error)
+
+
+def _cached(row: Row) -> int:
+    request, draft = row
+    return len(request.prompt) + len(draft.token_ids) - 1

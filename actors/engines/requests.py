@@ -1,0 +1,46 @@
+"""What every engine does with a request before and after sampling it."""
+
+import itertools
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from common.messages import Completion, FinishReason, TokenIds
+
+
+def token_limit(prompt: TokenIds, max_new_tokens: int, context_length: int, vocabulary: int) -> int:
+    """The tokens that a completion of this prompt may have. Refuses a prompt that would harm the engine."""
+    if not 0 < len(prompt) < context_length:
+        raise ValueError(f"a prompt needs 1 to {context_length - 1} tokens, and this has {len(prompt)}")
+    if min(prompt) < 0 or max(prompt) >= vocabulary:
+        raise ValueError(f"the prompt has a token id outside the model's vocabulary of {vocabulary}")
+    if max_new_tokens < 1:
+        raise ValueError("a completion needs room for at least one token")
+    return min(max_new_tokens, context_length - len(prompt))
+
+
+@dataclass
+class Draft:
+    """A completion that is being sampled. The three lists have one entry per token."""
+
+    token_ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+
+    def finish_reason(self, stop_ids: list[int], limit: int) -> FinishReason:
+        """`abort` while it is unfinished. A stop token wins over the limit."""
+        if self.token_ids and self.token_ids[-1] in stop_ids:
+            return "stop"
+        return "length" if len(self.token_ids) >= limit else "abort"
+
+    def completion(self, stop_ids: list[int], limit: int) -> Completion:
+        if not all(map(math.isfinite, self.log_probs)):
+            raise ValueError("the model gave a log-prob that is not finite: its weights or logits are broken")
+        return Completion(
+            token_ids=np.array(self.token_ids, np.int32),
+            log_probs=np.array(self.log_probs, np.float32),
+            loss_mask=np.ones(len(self.token_ids), np.bool_),
+            spans=[(version, len(list(run))) for version, run in itertools.groupby(self.versions)],
+            finish_reason=self.finish_reason(stop_ids, limit),
+        )

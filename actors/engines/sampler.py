@@ -1,0 +1,41 @@
+"""Drawing one token from each row of logits."""
+
+import torch
+from torch import Tensor
+
+_BLOCK = 256
+_CPU_ROWS = 8  # float32 probabilities of this many rows stay in the processor's cache
+
+
+def draw(logits: Tensor, temperatures: list[float], random: torch.Generator) -> tuple[list[int], list[float]]:
+    """A token per row, and its log-prob at the row's temperature. Greedy rows report it at temperature 1."""
+    size = _CPU_ROWS if logits.device.type == "cpu" else len(logits)
+    parts = [
+        _draw(logits[first : first + size], temperatures[first : first + size], random)
+        for first in range(0, len(logits), size)
+    ]
+    tokens, log_probs = (torch.cat(column).tolist() for column in zip(*parts, strict=True))
+    return tokens, log_probs
+
+
+def _draw(logits: Tensor, temperatures: list[float], random: torch.Generator) -> tuple[Tensor, Tensor]:
+    rows = torch.arange(len(logits), device=logits.device)
+    scaled = logits.float()
+    if any(t not in (0, 1) for t in temperatures):
+        scaled = scaled / scaled.new_tensor([t or 1 for t in temperatures])[:, None]
+    probs = scaled.softmax(-1)
+    if padding := -probs.shape[1] % _BLOCK:
+        probs = torch.nn.functional.pad(probs, (0, padding))
+    # A block, then a token in it: exact, with hundreds of random numbers a row instead of one per token.
+    blocks = probs.view(len(probs), -1, _BLOCK)
+    block = _race(blocks.sum(-1), random)
+    tokens = block * _BLOCK + _race(blocks[rows, block], random)
+    if 0 in temperatures:
+        tokens = torch.where(scaled.new_tensor(temperatures) == 0, scaled.argmax(-1), tokens)
+    return tokens, probs[rows, tokens].log()
+
+
+def _race(weights: Tensor, random: torch.Generator) -> Tensor:
+    """Each index wins in proportion to its weight. Unlike `multinomial`, a NaN spoils only its own row."""
+    times = torch.empty_like(weights).exponential_(generator=random).clamp_(min=1e-30)
+    return (weights / times).argmax(-1)

@@ -1,0 +1,159 @@
+"""The engine for machines without vLLM: a transformers model, run by one thread."""
+
+import asyncio
+import contextlib
+import os
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from typing import Any
+
+import psutil
+import torch
+
+from common.errors import InputError, RunError
+from common.messages import Completion, TokenIds
+
+from .batch import Batch, Request
+from .decoder import Decoder
+from .interface import Engine, EngineStart
+from .requests import Draft, token_limit
+from .transformers_model import load_model, read_weights
+
+_MOST_COMPLETIONS = 256
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}  # of logits, relative to their spread
+
+
+async def start_engine(start: EngineStart) -> Engine:
+    return await asyncio.to_thread(TransformersEngine, start)
+
+
+class TransformersEngine:
+    name = "transformers"
+
+    def __init__(self, start: EngineStart) -> None:
+        self._start = start
+        settings = start.settings
+        device = torch.device(
+            "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        )
+        self.device = device.type
+        try:
+            self._model = load_model(start, device)
+        except Exception as error:
+            raise RunError(f"the transformers engine cannot load the model: {error}") from error
+        self._vocabulary = self._model.get_input_embeddings().num_embeddings
+        decoder, bytes_per_token = _checked_decoder(self._model, settings.context_length)
+        fitting = int(_cache_budget(device) / (bytes_per_token * settings.context_length))
+        self.capacity = settings.config.generator.max_completions or min(max(fitting, 1), _MOST_COMPLETIONS)
+        random = torch.Generator(device).manual_seed(start.seed)
+        self._batch = Batch(decoder, random, settings.stop_ids, self.capacity, start.version)
+        self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._ended: Future[str] = Future()  # why the thread has ended
+        self._open: set[Future[Any]] = set()
+        threading.Thread(target=self._work, name="engine", daemon=True).start()
+
+    async def sample(
+        self, prompt: TokenIds, n: int, max_new_tokens: int, temperature: float
+    ) -> list[Completion]:
+        limit = token_limit(prompt, max_new_tokens, self._start.settings.context_length, self._vocabulary)
+        request = Request([int(token) for token in prompt], limit, temperature, [Draft() for _ in range(n)])
+        self._commands.put(lambda: self._batch.waiting.append(request))
+        await self._wait(request.result)
+        return request.result.result()
+
+    async def swap(self, version: int) -> None:
+        try:
+            weights = await asyncio.to_thread(read_weights, self._start, self._model)
+        except Exception as error:
+            raise RunError(f"cannot load the weights of version {version}: {error}") from error
+
+        def load() -> None:
+            for tensor, value in weights:
+                tensor.copy_(value)
+            self._batch.version = version
+            if self._start.settings.config.generator.recompute_cache:
+                self._batch.forget_cache()
+
+        await self._between_tokens(load)
+
+    async def interrupt(self) -> None:
+        await self._between_tokens(self._batch.interrupt)
+
+    async def close(self) -> None:
+        self._commands.put(None)
+        await asyncio.to_thread(self._ended.result)
+
+    async def _between_tokens(self, action: Callable[[], None]) -> None:
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()  # the action runs even if its caller stops waiting
+        self._commands.put(lambda: done.set_result(action()))
+        await self._wait(done)
+
+    async def _wait(self, future: Future[Any]) -> None:
+        self._open.add(future)
+        try:
+            if self._ended.done():
+                raise RunError(self._ended.result())
+            await asyncio.wrap_future(future)
+        finally:
+            self._open.discard(future)
+
+    def _work(self) -> None:
+        reason = "the engine is closed"
+        try:
+            with torch.no_grad():
+                while self._obey():
+                    self._batch.step()
+        except Exception as error:
+            reason = f"the transformers engine failed: {type(error).__name__}: {error}"
+        self._ended.set_result(reason)
+        for future in self._open.copy():
+            with contextlib.suppress(InvalidStateError):
+                future.set_exception(RunError(reason))
+
+    def _obey(self) -> bool:
+        """Run the commands that have come, and sleep while there is no work. False means close."""
+        while not (self._batch.busy and self._commands.empty()):
+            if (command := self._commands.get()) is None:
+                return False
+            command()
+            del command  # a swap's holds the new weights
+        return True
+
+
+@torch.no_grad()
+def _checked_decoder(model: Any, context_length: int) -> tuple[Decoder, int]:
+    """A decoder that has matched plain forward passes on a ragged batch, and its cache's bytes per token."""
+    vocabulary = model.get_input_embeddings().num_embeddings
+    ids = torch.randint(vocabulary, (2, min(12, context_length)), generator=torch.Generator().manual_seed(0))
+    long, short = ids[0].tolist(), ids[1, : max(2, ids.shape[1] // 3)].tolist()
+    try:
+        plain = [model(torch.tensor([row], device=model.device)).logits[0, -2:] for row in (long, short)]
+        decoder = Decoder(model, context_length)
+        first = decoder.prefill([(long[:-1], range(1)), (short[:-1], range(1, 2))])
+        second = decoder.decode([long[-1], short[-1]], [len(long) - 1, len(short) - 1])
+        expected, found = torch.stack(plain).float(), torch.stack([first, second], dim=1).float()
+        if not expected.isfinite().all():
+            raise RunError("the model's logits are not finite: its weights are broken")
+        if not (found - expected).std() <= _TOLERANCE[model.dtype] * expected.std():
+            raise ValueError("its logits in a batch differ from those of a plain forward pass")
+        if not (bytes_per_token := decoder.bytes_per_token()):
+            raise ValueError("it keeps no attention cache")
+    except (ValueError, TypeError, AttributeError, LookupError, RuntimeError) as error:
+        raise InputError(
+            f"the transformers engine cannot sample this {model.config.model_type} model exactly "
+            f"({error}); use generator.engine=vllm"
+        ) from error
+    decoder.clear()
+    return decoder, bytes_per_token
+
+
+def _cache_budget(device: torch.device) -> float:
+    """Bytes that the cache may take if every completion fills the context."""
+    if device.type != "cuda":
+        return float(psutil.virtual_memory().available / 4)
+    free, total = torch.cuda.mem_get_info(device)
+    share = float(os.environ.get("ROLLSTREAM_GPU_SHARE", 0.9)) * total - torch.cuda.memory_allocated(device)
+    return 0.7 * min(free, share)
