@@ -1,0 +1,145 @@
+"""Attention over a prefix tree, registered with transformers. Its memory is linear in the tokens."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+
+from .packing import Tree
+
+NAME = "rollstream_tree"
+_BLOCK = 64
+"""Queries in one call: few enough to waste little on tokens that they cannot see."""
+_LONG_CONTEXT = 1024
+"""Past this many keys, blocks are larger and keep neither keys nor mask for the backward pass."""
+_LONG_BLOCK = 512
+
+
+class UnsupportedError(Exception):
+    """The model asks for something that attention over a tree does not do."""
+
+
+class TreeAttention:
+    """One micro-batch's attention. What depends on the tree alone is made once, for all layers."""
+
+    def __init__(self, tree: Tree, device: torch.device, dtype: torch.dtype) -> None:
+        self._tree, self._device, self._dtype = tree, device, dtype
+        self._ends, self._positions = self._tensor(tree.ends), self._tensor(tree.positions)
+        self._blocks: dict[int | None, list[tuple[int, int, Tensor, Tensor | None]]] = {}
+        self.windows: list[int | None] = []
+        """The sliding window of each call so far."""
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        """From (1, heads, tokens, size) to (1, tokens, heads, size)."""
+        self.windows.append(window)
+        attend = self.by_kernel if has_kernel(self._device, self._dtype) else self.by_blocks
+        query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+        return attend(query.to(self._dtype), key, value, scale, window)[None]
+
+    def by_blocks(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        """Each block of queries attends to itself and its ancestors. All are (tokens, heads, size)."""
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, start: int, seen: Tensor, mask: Any) -> Tensor:
+            if mask is None:
+                mask = self._mask(start, start + len(query), seen, window)
+            inputs = (query, self._gather(key, seen), self._gather(value, seen))
+            query, key, value = (tensor.transpose(0, 1)[None] for tensor in inputs)
+            output = scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+            return output[0].transpose(0, 1)
+
+        if window not in self._blocks:
+            self._blocks[window] = self._cut(window)
+        blocks = self._blocks[window]
+        queries = query.split([stop - start for start, stop, _, _ in blocks])
+        key, value = key.float(), value.float()
+        outputs = [
+            _call(attend, part, key, value, start, seen, mask, recompute=mask is None)
+            for part, (start, _, seen, mask) in zip(queries, blocks, strict=True)
+        ]
+        return torch.cat(outputs)
+
+    def by_kernel(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        """Flash attention: each row's new tokens attend to its whole path, aligned at the end."""
+        seen, bounds = self._segments
+
+        def attend(query: Tensor, key: Tensor, value: Tensor) -> Any:
+            key, value = self._gather(key.float(), seen), self._gather(value.float(), seen)
+            reach = (-1 if window is None else window - 1, 0)
+            return varlen_attn(
+                query.contiguous(), key, value, *bounds, scale=scale, window_size=reach, enable_gqa=True
+            )
+
+        return _call(attend, query, key, value, recompute=len(seen) > 2 * len(query))
+
+    @cached_property
+    def _segments(self) -> tuple[Tensor, tuple[Tensor, Tensor, int, int]]:
+        added = [count for count in self._tree.added if count]
+        paths = [path for path, count in zip(self._tree.paths, self._tree.added, strict=True) if count]
+        lengths = [len(path) for path in paths]
+        queries, keys = (self._tensor(np.cumsum([0, *sizes], dtype=np.int32)) for sizes in (added, lengths))
+        return self._tensor(np.concatenate(paths)), (queries, keys, max(added), max(lengths))
+
+    def _cut(self, window: int | None) -> list[tuple[int, int, Tensor, Tensor | None]]:
+        ends, positions = self._tree.ends, self._tree.positions
+        blocks, start = [], 0
+        while start < len(ends):
+            long = min(positions[start], window or positions[start]) > _LONG_CONTEXT
+            stop = min(start + (_LONG_BLOCK if long else _BLOCK), len(ends))
+            visible = ends[:stop] > start
+            if window is not None:
+                visible &= positions[:stop] > positions[start:stop].min() - window
+            seen = self._tensor(np.flatnonzero(visible))
+            blocks.append((start, stop, seen, None if long else self._mask(start, stop, seen, window)))
+            start = stop
+        return blocks
+
+    def _mask(self, start: int, stop: int, seen: Tensor, window: int | None) -> Tensor:
+        queries = torch.arange(start, stop, device=self._device)[:, None]
+        hidden = (seen > queries) | (self._ends[seen] <= queries)
+        if window is not None:
+            hidden |= self._positions[seen] <= self._positions[queries] - window
+        return torch.zeros_like(hidden, dtype=self._dtype).masked_fill_(hidden, -torch.inf)
+
+    def _gather(self, states: Tensor, seen: Tensor) -> Tensor:
+        # The states come in float32, so that a shared token's many gradients add up without loss.
+        return states.index_select(0, seen).to(self._dtype)
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.from_numpy(values).to(self._device)
+
+
+def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype == torch.bfloat16
+
+
+def _call(function: Callable[..., Tensor], *arguments: Any, recompute: bool) -> Tensor:
+    if recompute and torch.is_grad_enabled():
+        output: Tensor = checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
+        return output
+    return function(*arguments)
+
+
+def _attention(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    for name, meaning in (("softcap", "soft-capped"), ("s_aux", "sinks"), ("position_bias", "a bias")):
+        if options.get(name) is not None:
+            raise UnsupportedError(f"its attention is not plain: {meaning}")
+    if attention_mask is not None or "tree_attention" not in options:
+        raise UnsupportedError("its layers make their own mask, or do not pass arguments on")
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    return options["tree_attention"](query, key, value, scale, options.get("sliding_window")), None
+
+
+AttentionInterface.register(NAME, _attention)

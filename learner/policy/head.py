@@ -1,0 +1,121 @@
+"""Log-probs and entropies from hidden states, without ever holding all the logits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .packing import MicroBatch
+
+_CHUNK = 2**25
+"""Logits made by one matrix product."""
+_KEPT_CHUNKS = 2
+"""Chunks kept for the backward pass. The others are computed again."""
+_CPU_SLICE = 2**18
+"""Logits that go through the softmax together on a CPU, so that they stay in its cache."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """What a model does to its logits after the output layer."""
+
+    scale: float
+    cap: float | None
+
+    @classmethod
+    def of(cls, config: Any) -> "Head":
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        return cls(scale, getattr(config, "final_logit_softcapping", None))
+
+    def __call__(
+        self, hidden: Tensor, layer: Any, batch: MicroBatch, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """`hidden` has a row for each of the batch's distributions."""
+        log_probs, entropy = _Chunked.apply(hidden.to(dtype), layer.weight, layer.bias, self, batch)
+        return log_probs, entropy[batch.owners]
+
+    def tempered(self, raw: Tensor, temperatures: Tensor) -> Tensor:
+        """A fresh float32 copy of the logits that the softmax takes."""
+        logits = raw.to(torch.float32, copy=True)
+        if self.cap is None:
+            return logits.mul_(self.scale / temperatures[:, None])
+        return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap / temperatures[:, None])
+
+    def slope(self, raw: Tensor, temperatures: Tensor) -> Tensor:
+        """The derivative of `tempered`."""
+        slope = self.scale / temperatures[:, None]
+        return slope if self.cap is None else slope * (1 - (raw.float() * self.scale / self.cap).tanh() ** 2)
+
+
+def _spans(start: int, stop: int, size: int) -> Iterator[slice]:
+    size = max(size, 1)
+    return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
+
+
+def _slices(chunk: slice, raw: Tensor, owners: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Parts of a chunk: their distributions, their logits, and the wanted tokens that belong to them."""
+    size = _CPU_SLICE // raw.shape[1] if raw.is_cpu else len(raw)
+    for part in _spans(chunk.start, chunk.stop, size):
+        wanted = ((owners >= part.start) & (owners < part.stop)).nonzero()[:, 0]
+        yield part, raw[part.start - chunk.start : part.stop - chunk.start], wanted
+
+
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.nn.functional.linear(hidden, weight, None if bias is None else bias.to(hidden.dtype))
+
+
+class _Chunked(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, batch: MicroBatch
+    ) -> tuple[Tensor, Tensor]:
+        weight = weight.to(hidden.dtype)
+        log_probs = torch.empty_like(batch.targets, dtype=torch.float32)
+        entropy = torch.empty_like(batch.temperatures)
+        ctx.head, ctx.batch, ctx.kept = head, batch, []
+        for chunk in _spans(0, len(hidden), _CHUNK // len(weight)):
+            logits = _logits(hidden[chunk], weight, bias)
+            for part, raw, wanted in _slices(chunk, logits, batch.owners):
+                logs = head.tempered(raw, batch.temperatures[part]).log_softmax(-1)
+                log_probs[wanted] = logs[batch.owners[wanted] - part.start, batch.targets[wanted]]
+                entropy[part] = -logs.exp().mul_(logs).sum(-1)
+            if len(ctx.kept) < _KEPT_CHUNKS:
+                ctx.kept.append(logits)
+        ctx.save_for_backward(hidden, weight, bias, entropy)
+        ctx.set_materialize_grads(False)
+        return log_probs, entropy
+
+    @staticmethod
+    def backward(ctx: Any, of_log_probs: Tensor | None, of_entropy: Tensor | None) -> Any:
+        hidden, weight, bias, entropy = ctx.saved_tensors
+        head, batch = ctx.head, ctx.batch
+        if of_log_probs is None:
+            of_log_probs = torch.zeros_like(batch.targets, dtype=torch.float32)
+        totals = torch.zeros_like(entropy).index_add_(0, batch.owners, of_log_probs)
+        of_hidden, of_weight, of_bias = torch.empty_like(hidden), None, None
+        for chunk in _spans(0, len(hidden), _CHUNK // len(weight)):
+            logits = ctx.kept.pop(0) if ctx.kept else _logits(hidden[chunk], weight, bias)
+            for part, raw, wanted in _slices(chunk, logits, batch.owners):
+                tempered = head.tempered(raw, batch.temperatures[part])
+                factor = totals[part, None]
+                if of_entropy is not None:
+                    factor = factor + of_entropy[part, None] * (tempered.log_softmax(-1) + entropy[part, None])
+                gradient = tempered.softmax(-1).mul_(-factor)
+                places = (batch.owners[wanted] - part.start, batch.targets[wanted])
+                gradient.index_put_(places, of_log_probs[wanted], accumulate=True)
+                # From here on, the chunk's logits are replaced by their gradient.
+                raw.copy_(gradient.mul_(head.slope(raw, batch.temperatures[part])))
+            of_hidden[chunk] = logits @ weight
+            if ctx.needs_input_grad[1]:
+                of_weight = _add(of_weight, logits.T @ hidden[chunk])
+            if ctx.needs_input_grad[2]:
+                of_bias = _add(of_bias, logits.sum(0))
+        if ctx.needs_input_grad[1] and of_weight is None:
+            of_weight = torch.zeros_like(weight)
+        return of_hidden, of_weight, of_bias, None, None
+
+
+def _add(total: Tensor | None, term: Tensor) -> Tensor:
+    return term.float() if total is None else total.add_(term)

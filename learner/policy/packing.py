@@ -1,0 +1,123 @@
+"""Rows become micro-batches, and a micro-batch becomes the tensors of one forward pass.
+
+Sorted by their tokens, rows form a prefix tree: each adds only what it does not share with the row before.
+So a group's prompt, a system prompt and the equal beginnings of completions are each computed once.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from common.messages import TokenIds
+from learner.rows import Row
+
+Indexes = NDArray[np.int64]
+
+
+def inputs_of(row: Row) -> TokenIds:
+    """The tokens that the model must read: all those before the last wanted one, and at least one."""
+    wanted = np.flatnonzero(row.mask)
+    if not len(wanted):
+        return row.prompt[:1].astype(np.int32)
+    return np.concatenate([row.prompt, row.tokens[: wanted[-1]]], dtype=np.int32)
+
+
+def _shared(first: TokenIds, second: TokenIds) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def plan(rows: Sequence[Row], budget: int, ranks: int, *, packed: bool) -> list[list[list[int]]]:
+    """For each rank, its micro-batches as indexes of rows. A row above the budget goes alone."""
+    inputs = [inputs_of(row) for row in rows]
+    order = sorted(range(len(rows)), key=lambda i: inputs[i].tobytes() if packed else -len(inputs[i]))
+    added = np.array([len(inputs[i]) for i in order], dtype=np.int64)
+    if packed:
+        for place in range(1, len(order)):
+            added[place] -= _shared(inputs[order[place - 1]], inputs[order[place]])
+    # Each rank takes a run of neighbours, which keeps shared prefixes together.
+    owners = (np.cumsum(added) - added / 2) * ranks // (added.sum() + 0.5)
+    plans: list[list[list[int]]] = [[] for _ in range(ranks)]
+    used = 0
+    for index, owner, tokens in zip(order, owners, added, strict=True):
+        batches = plans[int(owner)]
+        if batches and not packed:
+            tokens = len(inputs[batches[-1][0]])
+        if batches and (tokens == 0 or used + tokens <= budget):
+            batches[-1].append(index)
+            used += tokens
+        else:
+            batches.append([index])
+            used = len(inputs[index])
+    return plans
+
+
+class Tree:
+    """Sequences laid end to end, without the prefix that each shares with the one before."""
+
+    def __init__(self, sequences: Sequence[TokenIds]) -> None:
+        self.paths: list[Indexes] = []
+        """For each sequence, where its tokens lie."""
+        tails, positions, size = [], [], 0
+        path, previous = np.arange(0), sequences[0][:0]
+        for sequence in sequences:
+            shared = _shared(previous, sequence)
+            tails.append(sequence[shared:])
+            positions.append(np.arange(shared, len(sequence)))
+            path = np.concatenate([path[:shared], size + np.arange(len(tails[-1]))])
+            self.paths.append(path)
+            size += len(tails[-1])
+            previous = sequence
+        self.tokens = np.concatenate(tails)
+        self.positions = np.concatenate(positions)
+        self.added = [len(tail) for tail in tails]
+        self.ends = np.zeros(size, dtype=np.int64)
+        """Token j is seen by the tokens from j up to, but not including, ends[j]."""
+        for path, added in zip(self.paths, self.added, strict=True):
+            if added:
+                self.ends[path] = path[-1] + 1
+
+
+class MicroBatch:
+    """Rows as one tree, or else padded on the right, where no real token can see the padding."""
+
+    def __init__(self, rows: Sequence[Row], device: torch.device, *, packed: bool) -> None:
+        def tensor(values: NDArray[np.generic]) -> torch.Tensor:
+            return torch.from_numpy(np.ascontiguousarray(values)).to(device)
+
+        inputs = [inputs_of(row) for row in rows]
+        self.tree = Tree(inputs) if packed else None
+        if self.tree:
+            ids, paths, positions = self.tree.tokens[None], self.tree.paths, self.tree.positions
+        else:
+            width = max(map(len, inputs))
+            ids = np.stack([np.pad(tokens, (0, width - len(tokens))) for tokens in inputs])
+            paths = [place * width + np.arange(len(tokens)) for place, tokens in enumerate(inputs)]
+            positions = np.concatenate([np.arange(len(tokens)) for tokens in inputs])
+        self.input_ids = tensor(ids).long()
+        self.positions = tensor(positions)
+        self._contexts = positions + 1
+
+        sources, targets, temperatures = [], [], []
+        for row, path in zip(rows, paths, strict=True):
+            wanted = np.flatnonzero(row.mask)
+            sources.append(path[len(row.prompt) - 1 + wanted])
+            targets.append(row.tokens[wanted])
+            temperatures.append(np.where(wanted < len(row.tokens) - row.untempered, row.temperature, 1.0))
+        pairs = np.stack([np.concatenate(sources), np.concatenate(temperatures)], axis=1)
+        distributions, owners = np.unique(pairs, axis=0, return_inverse=True)
+        self.sources = tensor(distributions[:, 0].astype(np.int64))
+        """For each distribution that is needed, the input that predicts it."""
+        self.temperatures = tensor(distributions[:, 1].astype(np.float32))
+        self.targets = tensor(np.concatenate(targets)).long()
+        """The wanted tokens, row after row."""
+        self.owners = tensor(owners.reshape(-1))
+        """For each wanted token, its distribution."""
+        self.counts = [len(tokens) for tokens in targets]
+
+    def attended(self, window: int | None) -> int:
+        """Pairs of a token and one that it sees."""
+        return int(self._contexts.clip(0, window).sum())

@@ -1,0 +1,238 @@
+"""The model in training, on one rank or many."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import structlog
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+
+from common.config import Config
+from common.errors import RunError
+from learner.model_info import ModelInfo
+from learner.rows import Loss, Row, RowResult
+
+from . import state
+from .export import Exporter
+from .loading import add_adapter, choose_dtype, load_model
+from .network import Network
+from .packing import MicroBatch, plan
+from .ranks import Ranks, whole
+from .selfcheck import choose_route
+
+log = structlog.get_logger()
+
+_TIMINGS = ("forward_s", "backward_s", "optimizer_s", "tokens", "flops")
+_FILLER = Row(np.zeros(1, np.int32), np.zeros(1, np.int32), np.ones(1, bool), 1.0)
+"""Sharded ranks make every pass together, so one that has run out of rows computes this, to no effect."""
+_SMALLER_PASS = "lower learner.micro_batch_tokens, or set learner.gradient_checkpointing"
+_SMALLER_MODEL = "set model.lora, or raise learner.devices with learner.sharding: fsdp"
+
+
+class Policy:
+    """Implements `Trainable`. Every rank makes the same calls with the same arguments."""
+
+    def __init__(self, config: Config, info: ModelInfo) -> None:
+        self._info = info
+        self._ranks = Ranks()
+        self.device, self.rank, self.world_size = self._ranks.device, self._ranks.rank, self._ranks.size
+        self.broadcast = self._ranks.broadcast
+        self.dtype = choose_dtype(config.model, self.device)
+        self.before_update: Callable[[], None] = lambda: None
+        """Called just before the weights change."""
+        self._dtype: torch.dtype = getattr(torch, self.dtype)
+        self._sharded = self.world_size > 1 and config.learner.sharding == "fsdp"
+        self._timings = dict.fromkeys(_TIMINGS, 0.0)
+
+        torch.manual_seed(config.run.seed)
+        lora = config.model.lora
+        model = load_model(config.model, info, self._dtype if lora else torch.float32)
+        self._adapter = add_adapter(model, lora) if lora else None
+        self._exporter = Exporter(model, self._dtype)
+        self._network = Network(model)
+        self._reference: Network | None = None
+        with _memory_advice(_SMALLER_MODEL):
+            if not self._sharded:
+                self._network.to(self.device)
+            choices = self._ranks.gather(choose_route(self._network, self.device, self._dtype))
+            self._route, reason = min(choices, key=lambda choice: (choice[0].packed, choice[0].chunked))
+            self._place(self._network)
+        self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._optimizer = torch.optim.AdamW(self._parameters.values(), fused=True)
+        self.configure(config)
+        path = "fast" if self._route.packed else "plain"
+        log.info("model loaded", device=str(self.device), dtype=self.dtype, path=path, ranks=self.world_size)
+        if reason:
+            log.warning("the model takes the plain path, which is slower", reason=reason)
+
+    def configure(self, config: Config) -> None:
+        """Apply the settings that may change when a run resumes."""
+        self._settings = config.learner
+        self._network.checkpointing = config.learner.gradient_checkpointing
+        self._optimizer.param_groups[0].update(
+            betas=config.learner.betas, weight_decay=config.learner.weight_decay
+        )
+        if not config.algorithm.needs_reference:
+            self._reference = None
+        elif self._adapter is None and self._reference is None:
+            with torch.random.fork_rng(devices=[]), _memory_advice(_SMALLER_MODEL):
+                model = load_model(config.model, self._info, torch.float32).requires_grad_(False)
+                if not self._sharded:
+                    _round_as_autocast_does(model, self._dtype)
+                self._reference = Network(model)
+                self._place(self._reference)
+
+    def score(self, rows: Sequence[Row], *, reference: bool = False) -> list[Tensor]:
+        network = self._reference if reference and self._adapter is None else self._network
+        if network is None:
+            raise RuntimeError("the reference was not loaded, because the algorithm did not ask for it")
+        without_adapter = self._adapter.disable_adapter() if reference and self._adapter else nullcontext()
+        with torch.no_grad(), without_adapter:
+            return [result.log_probs for result in self._run(network, rows, None, False)]
+
+    def backward(self, rows: Sequence[Row], loss: Loss, *, entropy_gradient: bool = False) -> list[RowResult]:
+        return self._run(self._network, rows, loss, entropy_gradient)
+
+    def update(self, learning_rate: float) -> float:
+        parameters = list(self._parameters.values())
+        with self._timed("optimizer_s"), _memory_advice(_SMALLER_MODEL):
+            gradients = []
+            for parameter in parameters:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                gradients.append(parameter.grad)
+            if not self._sharded:
+                self._ranks.add_up(gradients)
+            norm = self.broadcast(float(whole(torch.nn.utils.get_total_norm(gradients))))
+            limit = self._settings.max_grad_norm
+            if limit is not None and limit < norm < math.inf:
+                torch._foreach_mul_(gradients, limit / norm)
+        if math.isfinite(norm):
+            self.before_update()
+            with self._timed("optimizer_s"), _memory_advice(_SMALLER_MODEL):
+                self._optimizer.param_groups[0]["lr"] = learning_rate
+                self._optimizer.step()
+        self._optimizer.zero_grad()
+        return norm
+
+    def sampler_tensors(self, *, frozen: bool = False) -> Iterable[tuple[str, Tensor]]:
+        """Copies of the weights that training changes, and with `frozen` the others, by checkpoint name.
+
+        Another thread may read them until `before_update` returns. Only the first rank need read them.
+        """
+        base = self._exporter.base() if frozen or self._adapter is None else ()
+        tensors = chain(base, self._exporter.adapter())
+        if self._sharded:  # Gathering is a collective, which must not run beside those of the next step.
+            return [(name, tensor) for name, tensor in tensors if self.rank == 0]
+        return tensors
+
+    def save_state(self, folder: Path) -> None:
+        state.save(folder, self._parameters, self._optimizer, self._ranks)
+
+    def load_state(self, folder: Path) -> None:
+        self.before_update()
+        with _memory_advice(_SMALLER_MODEL):
+            state.load(folder, self._parameters, self._optimizer, self._ranks)
+        self._optimizer.zero_grad()
+
+    def save_model(self, folder: Path, adapter_folder: Path) -> None:
+        """Write the model for `from_pretrained`; with LoRA, merged, and the adapter for peft as well."""
+        first = self.rank == 0
+        tensors = {name: tensor.cpu() for name, tensor in self._exporter.merged() if first}
+        adapter = {
+            f"base_model.model.{name.replace('.default.', '.')}": whole(parameter).cpu()
+            for name, parameter in self._parameters.items()
+            if self._adapter
+        }
+        try:
+            if first:
+                self._exporter.save(folder, tensors, self._info.tokenizer)
+            if first and self._adapter:
+                self._adapter.peft_config["default"].save_pretrained(str(adapter_folder))
+                state.write_tensors(adapter, adapter_folder / "adapter_model.safetensors")
+        finally:
+            self._ranks.gather(None)
+
+    def take_timings(self) -> dict[str, float]:
+        """This rank's seconds since the last call, and the tokens and arithmetic of all ranks."""
+        timings, self._timings = self._timings, dict.fromkeys(_TIMINGS, 0.0)
+        return timings
+
+    def _place(self, network: Network) -> None:
+        network.take(self._route)
+        if self._sharded:
+            self._ranks.shard(network, self._dtype)
+        else:
+            network.to(self.device)
+
+    def _run(
+        self, network: Network, rows: Sequence[Row], loss: Loss | None, entropy_gradient: bool
+    ) -> list[RowResult]:
+        plans = plan(rows, self._settings.micro_batch_tokens, self.world_size, packed=self._route.packed)
+        mine = plans[self.rank]
+        if self._sharded:
+            mine = mine + [[]] * (max(map(len, plans)) - len(mine))
+        results: dict[int, Any] = {}
+        tokens = flops = 0.0
+        # Autocast keeps the weights that it has cast until its outermost block ends.
+        with self._autocast(), _memory_advice(_SMALLER_PASS):
+            for indexes in mine:
+                with self._timed("forward_s"):
+                    chosen = [rows[index] for index in indexes] or [_FILLER]
+                    batch = MicroBatch(chosen, self.device, packed=self._route.packed)
+                    log_probs, entropy = network(batch, self._dtype)
+                if loss is not None:
+                    with self._timed("backward_s"), torch.autocast(self.device.type, enabled=False):
+                        entropy = entropy if entropy_gradient else entropy.detach()
+                        share = loss(indexes, log_probs, entropy) if indexes else 0.0
+                        # The second term makes the pass happen even if the loss is a constant.
+                        (share + log_probs[:0].sum()).backward()
+                if indexes:
+                    both = torch.stack([log_probs, entropy]).detach().cpu().numpy()
+                    results.update(zip(indexes, np.split(both, np.cumsum(batch.counts)[:-1], 1), strict=True))
+                    tokens += len(batch.positions)
+                    flops += network.flops(batch, backward=loss is not None)
+        if isinstance(network, FSDPModule):
+            network.reshard()  # A pass without a backward one leaves the outermost weights gathered.
+        for their_results, their_tokens, their_flops in self._ranks.gather((results, tokens, flops)):
+            results.update(their_results)
+            self._timings["tokens"] += their_tokens
+            self._timings["flops"] += their_flops
+        return [RowResult(*map(torch.tensor, results[index])) for index in range(len(rows))]
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+        self._timings[name] += time.perf_counter() - start
+
+
+def _round_as_autocast_does(model: Any, dtype: torch.dtype) -> None:
+    """Halve a frozen model's memory, and still get bit for bit what the policy got before its first step."""
+    embedding = model.get_input_embeddings().weight
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear) and module.weight is not embedding:
+            module.to(dtype)
+
+
+@contextmanager
+def _memory_advice(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # Only CUDA has an error class for this.
+        if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
+            raise
+        raise RunError(f"the learner ran out of memory: {advice}") from None

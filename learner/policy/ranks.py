@@ -1,0 +1,72 @@
+"""The learner's processes, one per device. With a single one, every collective here does nothing."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from accelerate import PartialState
+from torch import Tensor, distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from .network import Network
+
+T = TypeVar("T")
+
+
+class Ranks:
+    def __init__(self) -> None:
+        state = PartialState(cpu=not (torch.cuda.is_available() or torch.backends.mps.is_available()))
+        self.device: torch.device = state.device if state.device.type != "cpu" else torch.device("cpu")
+        self.rank: int = state.process_index
+        self.size: int = state.num_processes
+        # Ranks wait in this group while the first waits for data, which has no time limit.
+        self._patient = (
+            distributed.new_group(backend="gloo", timeout=timedelta(days=365)) if self.size > 1 else None
+        )
+
+    def broadcast(self, value: T) -> T:
+        """The first rank's value."""
+        box = [value]
+        if self.size > 1:
+            distributed.broadcast_object_list(box, src=0, group=self._patient)
+        return box[0]
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value."""
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value, group=self._patient)
+        return values
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor by its sum over the ranks."""
+        if self.size > 1:
+            for work in [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
+                work.wait()
+
+    def shard(self, network: Network, dtype: torch.dtype) -> None:
+        """Spread the weights over the ranks. Gradients are then summed in every backward pass."""
+        mesh = init_device_mesh(self.device.type, (self.size,))
+        precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for module in [*reversed(network.layers), network]:
+            fully_shard(module, mesh=mesh, mp_policy=precision)
+            assert isinstance(module, FSDPModule)
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of a tensor. For a sharded one, every rank must ask."""
+    tensor = tensor.detach()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def placed_like(tensor: Tensor, like: Any) -> Tensor:
+    """A copy of a whole tensor that every rank has, on the device and in the shards of `like`."""
+    tensor = tensor.to(like.device, copy=True)
+    if isinstance(like, DTensor):
+        return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None).clone()
+    return tensor

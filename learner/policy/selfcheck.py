@@ -1,0 +1,114 @@
+"""Finds out at the start how much of the fast path gives a model's own results."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from learner.rows import Row
+
+from .attention import TreeAttention, UnsupportedError, has_kernel
+from .loading import first_line
+from .network import Network, Route
+from .packing import MicroBatch, Tree
+
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+"""The error allowed, as a share of how much the results vary."""
+
+
+def choose_route(network: Network, device: torch.device, dtype: torch.dtype) -> tuple[Route, str | None]:
+    """The fastest exact route for training on `device` in `dtype`, and why it is not the fast path.
+
+    The model is probed where it lies and in its weights' own dtype, which is the sharpest test.
+    """
+    route = Route(packed=False, chunked=False)
+    try:
+        rows = _probe(network)
+        expected = _results(network, route, rows)
+        _compare(network, _results(network, Route(packed=False, chunked=True), rows), expected, "logits")
+        route = Route(packed=False, chunked=True)
+        _compare(network, _results(network, Route(packed=True, chunked=True), rows), expected, "layers")
+        _check_layers(network, rows)
+        if has_kernel(device, dtype):
+            _check_kernel(network, device, dtype)
+    except Exception as error:  # A model's code may fail in any way on inputs that it does not expect.
+        return route, first_line(error)
+    return Route(packed=True, chunked=True), None
+
+
+def _probe(network: Network) -> list[Row]:
+    """Two rows with one prompt, and a third whose prompt only begins like theirs."""
+    vocabulary = min(network.model.get_input_embeddings().weight.shape[0], 1000)
+    tokens = np.random.default_rng(0).integers(vocabulary, size=(5, 6), dtype=np.int32)
+    tokens[3:, 0] = (tokens[2, 0] + 1) % vocabulary
+    prompts = [tokens[0], tokens[0], np.concatenate([tokens[0, :3], tokens[1]])]
+    return [Row(prompt, tokens[2 + i], np.ones(6, dtype=bool), 1.0) for i, prompt in enumerate(prompts)]
+
+
+@torch.no_grad()
+def _results(network: Network, route: Route, rows: list[Row]) -> Tensor:
+    network.take(route)
+    batch = MicroBatch(rows, network.model.device, packed=route.packed)
+    log_probs: Tensor = network(batch, network.model.dtype)[0]
+    return log_probs
+
+
+def _compare(network: Network, results: Tensor, expected: Tensor, part: str) -> None:
+    error = (results - expected).abs().mean()
+    if not error <= _TOLERANCE[network.model.dtype] * expected.std():
+        raise UnsupportedError(f"its {part} give other results on the fast path, by {error:.2g}")
+
+
+def _check_layers(network: Network, rows: list[Row]) -> None:
+    """What a short probe cannot show, or bfloat16's rounding could hide."""
+    model, config = network.model, network.text_config
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if others := kinds - {"full_attention", "sliding_attention"}:
+        raise UnsupportedError(f"it has layers of the kind {min(others)}")
+    if "longrope" in (rope := str(getattr(config, "rope_parameters", ""))) or "dynamic" in rope:
+        raise UnsupportedError("its position encoding depends on the length of the input")
+
+    batch = MicroBatch(rows, model.device, packed=True)
+    assert batch.tree
+    attention = TreeAttention(batch.tree, model.device, model.dtype)
+    embedded: list[Tensor] = []
+
+    def watch(module: torch.nn.Module, inputs: object, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    with model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
+        hidden = model.base_model(
+            batch.input_ids, position_ids=batch.positions[None], use_cache=False, tree_attention=attention
+        )[0]
+        (influence,) = torch.autograd.grad(hidden[0, -1, 0], embedded[0])
+    strangers = np.setdiff1d(np.arange(hidden.shape[1]), batch.tree.paths[-1])
+    if influence[0, strangers.tolist()].any():
+        raise UnsupportedError("its layers pass information between tokens outside attention")
+    slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
+    if slides and not any(attention.windows):
+        raise UnsupportedError("its sliding window is applied only through a mask")
+
+
+def _check_kernel(network: Network, device: torch.device, dtype: torch.dtype) -> None:
+    """The GPU kernel against plain attention, forward and backward, in the model's own head shape."""
+    config = network.text_config
+    heads = config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    shared_heads = getattr(config, "num_key_value_heads", None) or heads
+    sequences = [np.array([0] * 150 + [branch] * 40 * branch, dtype=np.int32) for branch in range(1, 5)]
+    tree = Tree(sequences)
+    random = torch.Generator().manual_seed(0)
+    *inputs, direction = (
+        torch.randn(len(tree.tokens), count, size, generator=random).to(device, dtype).requires_grad_()
+        for count in (heads, shared_heads, shared_heads, heads)
+    )
+    query, key, value = inputs
+    attention = TreeAttention(tree, device, dtype)
+    for window in (None, 3) if getattr(config, "sliding_window", None) else (None,):
+        outcomes = []
+        for attend in (attention.by_kernel, attention.by_blocks):
+            output = attend(query, key, value, 0.7 * size**-0.5, window)
+            outcomes.append([output, *torch.autograd.grad(output, inputs, direction)])
+        for result, expected in zip(*outcomes, strict=True):
+            if not (result - expected).float().norm() <= 0.03 * expected.float().norm():
+                raise UnsupportedError("this GPU's variable-length attention disagrees with plain attention")

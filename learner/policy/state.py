@@ -1,0 +1,89 @@
+"""What a resume needs of the policy, as whole tensors, so that any number of ranks can load it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from common.errors import InputError
+
+from .ranks import Ranks, placed_like, whole
+
+_FILE_BYTES = 2**31
+"""A file is written once it has this much, which bounds the host memory that saving takes."""
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:  # This is how a full disk shows.
+        raise OSError(f"cannot write {path}: {error}") from None
+
+
+def save(
+    folder: Path, parameters: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer, ranks: Ranks
+) -> None:
+    tensors = _tensors(parameters, optimizer, ranks.device)
+    try:
+        if ranks.rank == 0:
+            folder.mkdir(parents=True, exist_ok=True)
+            for number, part in enumerate(_parts(tensors)):
+                write_tensors(part, folder / f"policy-{number:05}.safetensors")
+    finally:
+        for _ in tensors:  # Every rank takes part in every gather, even after a failed write.
+            pass
+        ranks.gather(None)
+
+
+def load(
+    folder: Path, parameters: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer, ranks: Ranks
+) -> None:
+    with ExitStack() as stack, torch.no_grad():
+        paths = sorted(folder.glob("policy-*.safetensors"))
+        opened = [stack.enter_context(safe_open(path, "pt")) for path in paths]
+        files = {key: file for file in opened for key in file.keys()}  # noqa: SIM118
+
+        def read(key: str) -> Tensor:
+            tensor: Tensor = files[key].get_tensor(key)
+            return tensor
+
+        saved = {key: file.get_slice(key).get_shape() for key, file in files.items() if "weight/" in key}
+        if saved != {f"weight/{name}": list(parameter.shape) for name, parameter in parameters.items()}:
+            raise InputError(f"the checkpoint in {folder} does not fit this model.name and model.lora")
+        optimizer.state.clear()
+        for name, parameter in parameters.items():
+            parameter.copy_(placed_like(read(f"weight/{name}"), parameter))
+            if f"step/{name}" in files:
+                state = {key: placed_like(read(f"{key}/{name}"), parameter) for key in _MOMENTS}
+                optimizer.state[parameter] = {"step": read(f"step/{name}").to(ranks.device, copy=True), **state}
+        torch.set_rng_state(read("random/cpu"))
+        if ranks.device.type == "cuda" and "random/cuda" in files:
+            torch.cuda.set_rng_state(read("random/cuda"), ranks.device)
+
+
+def _tensors(
+    parameters: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer, device: torch.device
+) -> Iterator[tuple[str, Tensor]]:
+    yield "random/cpu", torch.get_rng_state()
+    if device.type == "cuda":
+        yield "random/cuda", torch.cuda.get_rng_state(device)
+    for name, parameter in parameters.items():
+        for kind, tensor in {"weight": parameter, **optimizer.state.get(parameter, {})}.items():
+            yield f"{kind}/{name}", whole(tensor)
+
+
+def _parts(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    part: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if size >= _FILE_BYTES:
+            yield part
+            part, size = {}, 0
+        part[name] = tensor.cpu().contiguous()
+        size += tensor.nbytes
+    yield part
