@@ -1,0 +1,109 @@
+"""JEPO's rows: the sampled chain of thought, with the reference in place of the model's own answer."""
+
+import copy
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from common.config.algorithm import JepoConfig
+from common.errors import InputError, RunError
+from common.messages import Completion, Scored, TokenIds
+from learner.model_info import ModelInfo
+from learner.rows import Row
+
+
+@dataclass(frozen=True)
+class Chain:
+    completion: Completion
+    length: int
+    """How many of the completion's tokens are the chain."""
+    well_formed: bool
+    marker: tuple[int, ...] = ()
+    """The marker, where it had to be appended."""
+    answer: tuple[int, ...] = ()
+    """The reference with the text around it and the end token. Empty if the chain is out of the bound."""
+    overflows: bool = False
+    leaks: bool = False
+    """The token that ends the marker also holds the start of the model's own answer."""
+
+    def row(self, prompt: TokenIds, temperature: float, *, answer_only: bool = False) -> Row:
+        added = np.array([*self.marker, *self.answer], np.int32)
+        mask = np.concatenate([self.completion.loss_mask[: self.length], np.ones(len(added), bool)])
+        if answer_only:
+            mask[: len(mask) - len(self.answer)] = False
+        tokens = np.concatenate([self.completion.token_ids[: self.length], added])
+        return Row(prompt, tokens, mask, temperature, untempered=len(added))
+
+    def alone(self) -> "Chain":
+        return replace(self, marker=(), answer=())
+
+
+class ChainBuilder:
+    def __init__(self, config: JepoConfig, info: ModelInfo) -> None:
+        self._config, self._info = config, info
+        # A copy, because keeping special tokens as text flips a switch that other threads would see.
+        self._tokenizer = copy.deepcopy(info.tokenizer)
+        self._before, after = config.around_reference
+        self._marker = () if config.split else self._encode_setting("marker", config.marker)
+        self._encode_setting("before_reference", self._before)
+        self._end = (*self._encode_setting("after_reference", after), info.stop_ids[0])
+
+    def chains(self, scored: Scored) -> list[Chain]:
+        task, lengths = scored.group.task, scored.scores.chain_lengths
+        if lengths is None or not task.prompt.reference:
+            raise RunError(f"JEPO needs a reference and the chains' lengths, and task {task.id} lacks one")
+        answers: dict[str, tuple[int, ...]] = {}
+        chains = []
+        for completion, length in zip(scored.group.completions, lengths, strict=True):
+            whole = Chain(completion, len(completion.token_ids), well_formed=length is not None)
+            chain, written = self._cut(whole, length)
+            if chain is None:
+                chains.append(whole)
+                continue
+            before = self._before.removeprefix(written)
+            if before not in answers:
+                answers[before] = (*self._encode(before + task.prompt.reference, as_text=True), *self._end)
+            chain = replace(chain, answer=answers[before], leaks=bool(written.strip()))
+            needed = len(task.prompt.token_ids) + chain.length + len(chain.marker) + len(chain.answer)
+            fits = self._info.context_length is None or needed <= self._info.context_length
+            chains.append(chain if fits else replace(whole, overflows=True))
+        return chains
+
+    def _cut(self, whole: Chain, length: int | None) -> tuple[Chain | None, str]:
+        """The chain up to its marker, if it has a place in the bound, and its text past the marker."""
+        ids, marker = whole.completion.token_ids.tolist(), self._config.marker
+        if length is not None:
+            ids = ids[:length]
+        elif self._config.missing_marker == "leave_out":
+            return None, ""
+        if ids and ids[-1] in self._info.stop_ids:
+            ids.pop()
+        if length is not None:
+            tail = "" if self._config.split else self._decode(ids[-len(marker.encode()) - 1 :])
+            return replace(whole, length=len(ids)), tail.partition(marker)[2]
+        text = self._decode(ids)
+        # Malformed in spite of a marker means that nothing came before it: there is no chain to complete.
+        if not text.strip() or (self._marker and marker in text):
+            return None, ""
+        return replace(whole, length=len(ids), marker=self._marker), ""
+
+    def _encode_setting(self, name: str, text: str) -> tuple[int, ...]:
+        ids = self._encode(text)
+        if any(token in self._info.stop_ids for token in ids):
+            raise InputError(f"algorithm.jepo.{name}: {text!r} holds a token that ends a completion")
+        if text.strip() not in self._decode(list(ids)):
+            raise InputError(f"algorithm.jepo.{name}: the model's tokenizer cannot write {text!r}")
+        return ids
+
+    def _encode(self, text: str, *, as_text: bool = False) -> tuple[int, ...]:
+        """As in the middle of a text: SentencePiece tokenizers put a space before the start of one."""
+        anchor, alone, anchored = (
+            self._tokenizer.encode(part, add_special_tokens=False, split_special_tokens=as_text)
+            for part in ("\n", text, "\n" + text)
+        )
+        if self._decode(anchor + alone) != self._decode(anchor) + text and anchored[: len(anchor)] == anchor:
+            return tuple(anchored[len(anchor) :])
+        return tuple(alone)
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))

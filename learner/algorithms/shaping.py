@@ -1,0 +1,85 @@
+"""From a group's scores to the rewards that train: gates, truncation, weights. NaN means not scored."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from common.config import Config
+from common.messages import Scored
+
+
+@dataclass(frozen=True)
+class Rewards:
+    """One group's rewards, in float64, each with one value per completion."""
+
+    raw: dict[str, Tensor]
+    """Every reward as its function gave it, also those that are only reported."""
+    raw_total: Tensor
+    """The weighted sum after the gates."""
+    shaped: dict[str, Tensor]
+    """The rewards that train, after the gates and the truncation rule."""
+    total: Tensor
+    """Their weighted sum."""
+
+
+def gated(reward: Tensor, gate: Tensor, at_least: float) -> Tensor:
+    """A closed gate withholds pay but keeps a penalty: lifting one would pay for failing the gate."""
+    return torch.where(gate >= at_least, reward, reward.clamp(max=0)).masked_fill(gate.isnan(), torch.nan)
+
+
+def soft_penalty(lengths: Tensor, limit: int, buffer: float, penalty: float) -> Tensor:
+    return penalty * ((lengths - (limit - buffer)) / buffer).clamp(0, 1)
+
+
+def weighted_sum(rewards: dict[str, Tensor], weights: dict[str, float], size: int) -> Tensor:
+    """Missing rewards are skipped. A completion with none at all stays unscored."""
+    if not rewards:
+        return _unscored(size)
+    table = torch.stack([weights[name] * values for name, values in rewards.items()])
+    total = table.nansum(0)
+    return total.masked_fill(table.isnan().all(0) | total.isinf(), torch.nan)
+
+
+def shape(scored: Scored, config: Config) -> Rewards:
+    algorithm, weights, completions = config.algorithm, config.reward_weights, scored.group.completions
+    size = len(completions)
+    raw = {name: _unscored(size) for name in weights} | _raw(scored)
+    shaped = {}
+    for reward in config.rewards:
+        for name in (name for name, weight in reward.weights.items() if weight):
+            shaped[name] = raw[name]
+            if gate := reward.gate:
+                shaped[name] = gated(raw[name], raw.get(gate.reward, _unscored(size)), gate.at_least)
+    total = raw_total = weighted_sum(shaped, weights, size)
+
+    if algorithm.truncated_reward == "zero":
+        truncated = torch.tensor([completion.finish_reason == "length" for completion in completions])
+        shaped = {name: values.masked_fill(truncated & ~values.isnan(), 0) for name, values in shaped.items()}
+        total = weighted_sum(shaped, weights, size)
+    elif algorithm.truncated_reward == "soft":
+        limit = scored.group.task.max_new_tokens
+        lengths = torch.tensor([int(c.loss_mask.sum()) for c in completions], dtype=torch.float64)
+        penalty = soft_penalty(lengths, limit, algorithm.soft_buffer or limit / 5, algorithm.soft_penalty)
+        if algorithm.name == "gdpo":  # as a reward of its own it would be normalised, and its size lost
+            name = algorithm.soft_reward or next(iter(shaped))
+            shaped[name] = shaped[name] - penalty
+            total = weighted_sum(shaped, weights, size)
+        else:
+            total = total - penalty
+    return Rewards(raw, raw_total, shaped, total)
+
+
+def _raw(scored: Scored) -> dict[str, Tensor]:
+    failed = {index for error in scored.scores.errors for index in error.completions}
+    return {
+        name: torch.tensor(
+            [torch.nan if value is None or i in failed else value for i, value in enumerate(values)],
+            dtype=torch.float64,
+        )
+        for name, values in scored.scores.rewards.items()
+    }
+
+
+def _unscored(size: int) -> Tensor:
+    return torch.full((size,), torch.nan, dtype=torch.float64)
