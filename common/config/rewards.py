@@ -1,8 +1,10 @@
 """Settings of the rewards."""
 
-from pydantic import Field
+from typing import Any
 
-from .fields import Function, Options, Section
+from pydantic import Field, ValidationInfo, model_validator
+
+from .fields import Function, Location, Options, Section
 
 
 class Gate(Section):
@@ -24,7 +26,23 @@ class RewardConfig(Section):
     gate: Gate | None = None
     """Pay this reward only where another is high enough."""
     args: Options = Field(default_factory=dict)
-    """Further keyword arguments of the function."""
+    """Options of a built-in reward, or further keyword arguments of the function or its factory."""
+    timeout: float | None = Field(None, gt=0, le=86_400)
+    """Seconds that one call may take. Default: 60, but 10 for `math` and 600 for `judge`."""
+    memory_gb: float = Field(4.0, gt=0)
+    """Memory that the function's process may take on top of what it held once loaded."""
+    concurrency: int | None = Field(None, ge=1, le=4096)
+    """Calls at once in each worker. Default: 1 for a plain function (each is a process), 64 for `async`."""
+    folder: Location | None = None
+    """Where its imports and the paths in a built-in's options are looked for. Default: the config's."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_folder(cls, values: Any, info: ValidationInfo) -> Any:
+        base = (info.context or {}).get("base")
+        if base and isinstance(values, dict) and (values.get("args") or ":" in str(values.get("use"))):
+            return {"folder": str(base), **values}
+        return values
 
     @property
     def label(self) -> str:

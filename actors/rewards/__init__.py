@@ -1,0 +1,45 @@
+"""The built-in rewards."""
+
+import importlib
+from typing import Any
+
+from pydantic import ValidationError
+
+from common.config.fields import suggestion
+from common.errors import InputError
+
+from .base import BuiltIn
+
+__all__ = ["BUILT_IN", "BuiltIn", "make"]
+
+# By name, so that a run imports only the libraries of the rewards that it uses.
+BUILT_IN = {
+    "math": "maths:Math",
+    "exact_match": "matching:ExactMatch",
+    "regex": "matching:Regex",
+    "format": "shape:Format",
+    "length": "shape:Length",
+    "finished": "shape:Finished",
+    "json_schema": "json_schema:JsonSchema",
+    "tool_call": "tool_call:ToolCall",
+    "reward_model": "reward_model:RewardModel",
+    "judge": "judge:Judge",
+    "reasoning_gym": "gym:ReasoningGym",
+}
+
+
+def make(name: str, args: dict[str, Any], folder: str | None = None) -> BuiltIn:
+    """Check a built-in reward's options. Paths in them start at `folder`."""
+    if name not in BUILT_IN:
+        hint = suggestion(name, list(BUILT_IN))
+        raise InputError(f"it is neither built in nor written as file.py:function; {hint}")
+    module, _, attribute = BUILT_IN[name].partition(":")
+    kind: type[BuiltIn] = getattr(importlib.import_module(f".{module}", __name__), attribute)
+    if args and not kind.model_fields:
+        raise InputError("it takes no args")
+    try:
+        return kind.model_validate(args, context={"base": folder or "."})
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, ("args", *first["loc"])))
+        raise InputError(f"{where}: {first['msg'].removeprefix('Value error, ')}") from None

@@ -1,0 +1,82 @@
+"""What a built-in reward is, and the reading of tags that several share."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar, Literal
+
+from common.config.fields import Section
+
+from ..scoring.sample import Sample
+
+
+class BuiltIn(Section):
+    """Its fields are its options."""
+
+    runs_in: ClassVar[Literal["worker", "child", "child if needed"]] = "worker"
+    """Only what takes linear time on any text may run in the worker. A child can be killed."""
+    default_timeout: ClassVar[float | None] = None
+    unchecked: ClassVar[float | None] = None
+    """The value of a completion that exhausts the time or memory limit. None makes that an error."""
+
+    @property
+    def markers(self) -> list[str]:
+        """Text that must stay in a completion even where it is a special token."""
+        return []
+
+    def load(self) -> None:
+        """Slow preparation, in the process where `score` runs and outside its time limit."""
+
+    def shortcut(self, sample: Sample) -> float | None:
+        """The score, if the worker can tell it at once without asking the child."""
+        return None
+
+    @abstractmethod
+    def score(self, sample: Sample) -> Any:
+        """A number, None, or a dict of `score` and parts. It may be async if it runs in the worker."""
+
+    async def close(self) -> None:
+        """Release what `load` opened in the worker."""
+
+
+def with_opening(sample: Sample, tag: str) -> str:
+    """The completion, with the opening tag put back if the prompt ends with it."""
+    return f"<{tag}>{sample.text}" if sample.prompt_end.rstrip().endswith(f"<{tag}>") else sample.text
+
+
+def after_thinking(sample: Sample) -> str:
+    """The reply without its think block. Thinking that never ends leaves no reply."""
+    _, closed, reply = sample.text.rpartition("</think>")
+    cut_short = not closed and not sample.finished and with_opening(sample, "think") != sample.text
+    return "" if cut_short else reply.partition("<think>")[0]
+
+
+def last_block(text: str, tag: str) -> str | None:
+    before, closed, _ = text.rpartition(f"</{tag}>")
+    _, opened, inside = before.rpartition(f"<{tag}>")
+    return inside if closed and opened else None
+
+
+def final_answer(sample: Sample) -> str:
+    """The last answer block after the thinking, or else the whole reply."""
+    reply = after_thinking(sample)
+    block = last_block(reply, "answer")
+    return (reply if block is None else block).strip()
+
+
+def blocks(text: str, tags: list[str]) -> list[str] | None:
+    """The contents, if the text is exactly one block of each tag, in order, with only space around."""
+    contents = []
+    if any(text.count(f"<{tag}>") != 1 or text.count(f"</{tag}>") != 1 for tag in tags):
+        return None
+    for tag in tags:
+        before, _, rest = text.partition(f"<{tag}>")
+        inside, closed, text = rest.partition(f"</{tag}>")
+        if before.strip() or not closed:
+            return None
+        contents.append(inside)
+    return None if text.strip() else contents
+
+
+def references(sample: Sample) -> list[str]:
+    """The row's acceptable answers as text: one, several if it holds a list, or none."""
+    answers = sample.answer if isinstance(sample.answer, list) else [sample.answer]
+    return [str(answer) for answer in answers if answer is not None and str(answer).strip()]

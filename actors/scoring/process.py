@@ -1,0 +1,178 @@
+"""The worker's side of a child process: starting it, calling it, holding it to its limits, ending it."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
+import structlog
+
+from .child import STACK_SIGNAL, pack, receive, too_slow
+from .results import MAX_ERROR_CHARACTERS, shorten
+
+log = structlog.get_logger()
+
+_WATCH_SECONDS = 0.1
+_BOOT = "import sys; sys.path.append({root!r}); from actors.scoring.child import main; main({descriptor})"
+
+
+class Ended(Exception):
+    """The process ended with a call unanswered."""
+
+    def __init__(self, reason: str, over_limit: bool, shared: bool) -> None:
+        super().__init__(reason)
+        self.over_limit = over_limit
+        self.shared = shared
+        """Other calls were running, so this one may be blameless."""
+
+
+class Process:
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._numbers = itertools.count()
+        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._printed = ""
+        self._memory: tuple[int, float] | None = None
+        self._ending: asyncio.Task[None] | None = None
+
+    @property
+    def alive(self) -> bool:
+        return self._ending is None and self._child.poll() is None
+
+    async def start(self) -> None:
+        # The guard's input closes when the worker dies, however it dies. It then kills its process group:
+        # the child, even one stuck in C code, and whatever the child started.
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -9 0"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+        ours, theirs = socket.socketpair()
+        boot = _BOOT.format(root=str(Path(__file__).parents[2]), descriptor=theirs.fileno())
+        with theirs:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", boot],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs.fileno()],
+                process_group=self._guard.pid,
+                env={**os.environ, "PYTHONIOENCODING": "utf-8:backslashreplace"},
+            )
+        self._usage = psutil.Process(self._child.pid)
+        output = asyncio.StreamReader()
+        self._pipe, _ = await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(output), self._child.stdout
+        )
+        reader, self._writer = await asyncio.open_connection(sock=ours)
+        self._logging = asyncio.create_task(self._log(output))
+        self._tasks = [asyncio.create_task(self._listen(reader)), asyncio.create_task(self._watch())]
+
+    def limit_memory(self, gigabytes: float) -> None:
+        """From now on. Resident memory is watched, since a limit on address space would break CUDA."""
+        self._memory = self._resident(descendants=True), gigabytes
+
+    async def call(self, request: object, seconds: float | None, grace: float = 0) -> Any:
+        if self._ending:
+            raise Ended("its process had ended", over_limit=False, shared=True)
+        number = next(self._numbers)
+        self._writer.write(pack((number, request)))
+        if not self._calls:
+            self._printed = ""
+        reply = self._calls[number] = asyncio.get_running_loop().create_future()
+        try:
+            await asyncio.wait([reply], timeout=seconds and seconds + grace)
+        except asyncio.CancelledError:
+            reply.cancel()
+            if len(self._calls) == 1:  # or the next call would wait behind this one, on its own clock
+                self._end("its call was cancelled")
+            self._calls.pop(number, None)
+            raise
+        if seconds and not reply.done():
+            self._end(too_slow(seconds), over_limit=True)
+        return await reply
+
+    async def close(self) -> None:
+        await asyncio.shield(self._end("the worker is stopping"))
+
+    def _end(self, reason: str | None, over_limit: bool = False) -> asyncio.Task[None]:
+        self._ending = self._ending or asyncio.create_task(self._kill(reason, over_limit))
+        return self._ending
+
+    async def _kill(self, reason: str | None, over_limit: bool) -> None:
+        for task in self._tasks:
+            task.cancel()
+        try:
+            if over_limit:
+                self._child.send_signal(STACK_SIGNAL)
+            if over_limit or not reason:
+                await asyncio.sleep(0.2)  # for it to print its stack, or to finish exiting
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._guard.pid, signal.SIGKILL)
+            self._child.kill()  # in case it left the group
+        status = await asyncio.to_thread(self._child.wait)
+        await asyncio.to_thread(self._guard.communicate)
+        await asyncio.wait([self._logging], timeout=1)
+        self._pipe.close()
+        self._writer.transport.abort()
+        if not reason:
+            how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+            reason = f"its process died ({how})"
+        for reply in self._calls.values():
+            if not reply.done():
+                text = shorten(f"{self._printed.strip()}\n{reason}".strip())
+                reply.set_exception(Ended(text, over_limit, shared=len(self._calls) > 1))
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        with contextlib.suppress(EOFError, OSError, ValueError, TypeError):
+            while True:
+                number, answer = await receive(reader)
+                if (reply := self._calls.pop(number, None)) and not reply.done():
+                    reply.set_result(answer)
+        self._end(None)
+
+    async def _log(self, output: asyncio.StreamReader) -> None:
+        rest = b""
+        while chunk := await output.read(2**16):
+            *lines, rest = (rest + chunk).split(b"\n")
+            if len(rest) > MAX_ERROR_CHARACTERS:
+                lines, rest = [*lines, rest], b""
+            for line in lines:
+                self._log_line(line)
+        self._log_line(rest)
+
+    def _log_line(self, line: bytes) -> None:
+        if text := line.decode(errors="replace").rstrip():
+            self._printed = f"{self._printed}\n{text}"[-MAX_ERROR_CHARACTERS:]
+            log.info("reward printed", reward=self._label, text=text)
+
+    async def _watch(self) -> None:
+        for tick in itertools.count(1):
+            await asyncio.sleep(_WATCH_SECONDS)
+            if self._child.poll() is not None:
+                self._end(None)
+            elif self._memory:
+                loaded, gigabytes = self._memory
+                # Finding descendants reads the whole process table, so it is done less often.
+                if self._resident(bool(self._calls) and tick % 5 == 0) - loaded > gigabytes * 2**30:
+                    reason = f"it went over its memory limit of {gigabytes:g} GB (the reward's `memory_gb`)"
+                    self._end(reason, over_limit=True)
+
+    def _resident(self, descendants: bool) -> int:
+        total = 0
+        with contextlib.suppress(psutil.Error):
+            own = self._usage.memory_info().rss
+            total += own
+            for process in self._usage.children(recursive=True) if descendants else []:
+                total += process.memory_full_info().uss  # a fork's shared pages are not new memory
+        return total

@@ -1,0 +1,177 @@
+"""Where a function runs: in child processes, or in the worker itself if it is ours and cannot hang."""
+
+import asyncio
+import inspect
+from typing import Any, Literal, Protocol
+
+import structlog
+
+from common.config.rewards import RewardConfig
+from common.errors import InputError
+
+from ..rewards import BuiltIn, make
+from .child import too_slow
+from .process import Ended, Process
+from .results import Result, describe, read_value
+from .sample import Sample
+
+log = structlog.get_logger()
+
+DEFAULT_SECONDS = 60.0
+ASYNC_CALLS = 64
+LOAD_SECONDS = 300.0
+
+
+class Runner(Protocol):
+    per_sample: bool
+    concurrency: int
+    digest: str
+
+    async def start(self) -> None: ...
+    async def call(self, samples: list[Sample]) -> Result: ...
+    async def close(self) -> None: ...
+
+
+class _Seat:
+    """A place for one process, which is started when first needed and again after it ends."""
+
+    def __init__(self, reward: RewardConfig, spec: dict[str, Any]) -> None:
+        self._reward, self._spec = reward, spec
+        self._lock = asyncio.Lock()
+        self._process: Process | None = None
+        self.about: dict[str, Any] = {}
+
+    async def ready(self) -> Process:
+        async with self._lock:
+            if self._process and self._process.alive:
+                return self._process
+            await self.close()
+            process = Process(self._reward.label)
+            await process.start()
+            self._process = process
+            # A built-in may be downloading a model.
+            seconds = None if self._spec["kind"] == "built-in" else max(LOAD_SECONDS, self._spec["timeout"])
+            try:
+                about = await process.call(self._spec, seconds)
+            except Ended as error:
+                about = {"error": f"loading it failed:\n{error}"}
+            if "error" in about:
+                await self.close()
+                raise InputError(about["error"])
+            if self.about and about["digest"] != self.about["digest"]:
+                log.warning("reward restarted with changed source", reward=self._reward.label)
+            self.about = about
+            process.limit_memory(self._reward.memory_gb)
+            return process
+
+    async def close(self) -> None:
+        if self._process:
+            await self._process.close()
+
+
+class InChildren:
+    """A plain function has a process for each call at once. An async one has one process for all."""
+
+    per_sample = True
+    digest = ""
+
+    def __init__(
+        self, reward: RewardConfig, kind: Literal["reward", "split", "built-in"], max_steps: int | None = None
+    ) -> None:
+        self._reward = reward
+        self._seconds = reward.timeout or DEFAULT_SECONDS
+        self._spec = reward.model_dump(include={"use", "args", "folder"})
+        self._spec |= {"kind": kind, "timeout": self._seconds, "max_steps": max_steps}
+        self.concurrency = reward.concurrency or 1
+        self._seats = [_Seat(reward, self._spec)]
+        self._free: asyncio.LifoQueue[_Seat] = asyncio.LifoQueue()
+        self._spare, self._spare_lock = _Seat(reward, self._spec), asyncio.Lock()
+        self._grace = 0.0
+
+    async def start(self, lazily: bool = False) -> None:
+        first = self._seats[0]
+        if not lazily:
+            await first.ready()
+            self.per_sample, self.digest = first.about["per_sample"], first.about["digest"]
+        if first.about.get("is_async"):
+            self.concurrency = self._reward.concurrency or ASYNC_CALLS
+            self._seats *= self.concurrency
+            self._grace = 2.0  # the child cancels a slow call itself, unless its loop is blocked
+        else:
+            self._seats += [_Seat(self._reward, self._spec) for _ in range(self.concurrency - 1)]
+        for seat in reversed(self._seats):
+            self._free.put_nowait(seat)
+        self._turns = asyncio.Semaphore(self.concurrency)  # first come, first served
+
+    async def call(self, samples: list[Sample]) -> Result:
+        async with self._turns:
+            seat = self._free.get_nowait()
+            try:
+                return await self._call(seat, samples)
+            finally:
+                self._free.put_nowait(seat)
+
+    async def _call(self, seat: _Seat, samples: list[Sample]) -> Result:
+        try:
+            process = await seat.ready()
+            return Result(**await process.call([vars(s) for s in samples], self._seconds, self._grace))
+        except InputError as error:
+            return Result(error=str(error))
+        except Ended as error:
+            if seat is self._spare or not error.shared:
+                return Result(error=str(error), over_limit=error.over_limit)
+        # Any of the calls that shared the process may have ended it. Run alone, only that one fails.
+        async with self._spare_lock:
+            return await self._call(self._spare, samples)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(seat.close() for seat in {*self._seats, self._spare}))
+
+
+class OfBuiltIn:
+    per_sample = True
+    digest = ""
+
+    def __init__(self, reward: RewardConfig) -> None:
+        self.built_in: BuiltIn = make(reward.use, reward.args, reward.folder)
+        self._label = reward.label
+        self._seconds = reward.timeout or self.built_in.default_timeout or DEFAULT_SECONDS
+        self._is_async = inspect.iscoroutinefunction(self.built_in.score)
+        self.concurrency = reward.concurrency or (ASYNC_CALLS if self._is_async else 1)
+        self._turns = asyncio.Semaphore(self.concurrency)
+        self._children = InChildren(reward.model_copy(update={"timeout": self._seconds}), "built-in")
+
+    async def start(self) -> None:
+        if self.built_in.runs_in == "worker":
+            self.built_in.load()
+        else:
+            await self._children.start(lazily=self.built_in.runs_in == "child if needed")
+
+    async def call(self, samples: list[Sample]) -> Result:
+        try:
+            result = await self._call(samples[0])
+        except Exception as error:
+            return Result(error=describe(error))
+        if self.built_in.unchecked is not None:
+            unchecked = result.over_limit
+            if unchecked:
+                log.warning("answer too costly to check", reward=self._label, ending=samples[0].text[-200:])
+                result = Result([{"": self.built_in.unchecked}])
+            result.log_metric(f"rewards/{self._label}/unchecked", unchecked)
+        return result
+
+    async def _call(self, sample: Sample) -> Result:
+        if self.built_in.runs_in != "worker":
+            value = self.built_in.shortcut(sample)
+            return await self._children.call([sample]) if value is None else Result([read_value(value)])
+        if not self._is_async:
+            return Result([read_value(self.built_in.score(sample))])
+        try:
+            async with self._turns, asyncio.timeout(self._seconds):
+                return Result([read_value(await self.built_in.score(sample))])
+        except TimeoutError:
+            return Result(error=too_slow(self._seconds))
+
+    async def close(self) -> None:
+        await self._children.close()
+        await self.built_in.close()

@@ -1,0 +1,196 @@
+"""All of a run's rewards, applied to a group."""
+
+import asyncio
+import hashlib
+import math
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import structlog
+
+from common.config import Config
+from common.config.rewards import RewardConfig
+from common.errors import InputError
+from common.messages import Group, Prompt, RewardError, Scores
+
+from .results import Result
+from .runners import InChildren, OfBuiltIn, Runner
+from .sample import Sample
+from .text import Decoder
+
+log = structlog.get_logger()
+
+SPLIT = "jepo.split"
+_PROMPT_END_TOKENS = 32
+
+
+class Scorer:
+    capacity = 4
+    """Groups that it should be given at once. Known after `start`, like `code_digest`."""
+    code_digest = ""
+    """Of the source of the user's functions."""
+
+    def __init__(self, config: Config, files: dict[str, bytes] | None) -> None:
+        self._config, self._files = config, files
+        self._jepo = config.algorithm.jepo if config.algorithm.name == "jepo" else None
+        self._runners: dict[str, Runner] = {}
+        self._decoder: Decoder | None = None
+        self._warned: set[str] = set()
+
+    async def start(self) -> None:
+        """Load every function, or raise `InputError` and leave nothing running."""
+        markers = [self._jepo.marker] if self._jepo else []
+        try:
+            async with asyncio.TaskGroup() as starts:
+                for reward in self._config.rewards:
+                    starts.create_task(self._start(reward, "reward", markers))
+                if self._jepo and self._jepo.split:
+                    folder = next((reward.folder for reward in self._config.rewards if reward.folder), None)
+                    split = RewardConfig(use=self._jepo.split, name=SPLIT, folder=folder)
+                    starts.create_task(self._start(split, "split", markers))
+            self._decoder = None if self._files is None else Decoder(self._files, markers)
+        except BaseException as error:
+            await self.close()
+            raise error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error from None
+        for runner in self._runners.values():
+            calls_per_group = self._config.sampling.group_size if runner.per_sample else 1
+            self.capacity = max(self.capacity, math.ceil(runner.concurrency / calls_per_group) + 1)
+        digests = "".join(runner.digest for runner in self._runners.values())
+        self.code_digest = hashlib.sha256(digests.encode()).hexdigest()[:16]
+
+    async def _start(self, reward: RewardConfig, kind: Any, markers: list[str]) -> None:
+        runner: Runner
+        try:
+            if ":" in reward.use:
+                runner = InChildren(reward, kind, self._config.learner.steps)
+            elif kind == "split" or reward.use.endswith(".py"):
+                raise InputError(f"name the function too, as in {reward.use}:my_function")
+            else:
+                runner = OfBuiltIn(reward)
+                markers += runner.built_in.markers
+            self._runners[reward.label] = runner
+            await runner.start()
+        except InputError as error:
+            raise InputError(f"reward '{reward.label}': {error}") from None
+
+    async def score(self, group: Group) -> Scores:
+        """A function's fault is never raised: it is in the result's `errors`."""
+        assert self._decoder, "scoring token ids needs the tokenizer's files"
+        task = group.task
+        blank = replace(
+            self._blank(task.prompt),
+            max_new_tokens=task.max_new_tokens,
+            step=task.version,
+            mode="train" if task.held_out is None else "eval",
+        )
+        samples = []
+        for completion in group.completions:
+            ids, finished = completion.token_ids.tolist(), completion.finish_reason == "stop"
+            samples.append(replace(blank, text=self._decoder.decode(ids), token_ids=ids, finished=finished))
+        return await self._score(samples)
+
+    async def score_texts(self, prompt: Prompt, completions: list[str]) -> Scores:
+        """Score ready text as if it had ended by itself at step 0."""
+        blank, decoder = self._blank(prompt), self._decoder
+        return await self._score(
+            [replace(blank, text=t, token_ids=decoder.encode(t) if decoder else None) for t in completions]
+        )
+
+    async def close(self) -> None:
+        await asyncio.gather(*(runner.close() for runner in self._runners.values()))
+
+    def _blank(self, prompt: Prompt) -> Sample:
+        end = prompt.content[-200:] if isinstance(prompt.content, str) else ""
+        if self._decoder and len(prompt.token_ids):
+            end = self._decoder.decode(prompt.token_ids[-_PROMPT_END_TOKENS:].tolist())
+        limit = self._config.sampling.max_new_tokens
+        return Sample("", prompt.content, prompt.answer, prompt.columns, prompt_end=end, max_new_tokens=limit)
+
+    async def _score(self, samples: list[Sample]) -> Scores:
+        sheet = _Sheet(len(samples))
+        calls = [
+            (label, indices, runner.call([samples[index] for index in indices]))
+            for label, runner in self._runners.items()
+            for indices in ([[i] for i in range(sheet.size)] if runner.per_sample else [[*range(sheet.size)]])
+        ]
+        results = await asyncio.gather(*(call for _, _, call in calls))
+        rewards = {reward.label: reward for reward in self._config.rewards}
+        for (label, indices, _), result in zip(calls, results, strict=True):
+            sheet.enter(label, rewards.get(label), indices, result)
+        for name in sheet.not_finite - self._warned:
+            log.warning("reward is NaN or infinite, and counts as None", reward=name)
+        self._warned |= sheet.not_finite
+        chain_characters = sheet.rewards.pop(SPLIT, None)
+        return Scores(
+            rewards=sheet.rewards,
+            errors=[RewardError(reward=r, completions=c, traceback=t) for (r, t), c in sheet.errors.items()],
+            metrics=sheet.metrics,
+            extras=sheet.extras,
+            chain_lengths=self._chain_lengths(samples, chain_characters),
+        )
+
+    def _chain_lengths(self, samples: list[Sample], characters: list[Any] | None) -> list[int | None] | None:
+        if not (self._jepo and self._decoder):
+            return None
+        if characters is None:
+            return [
+                self._decoder.through_marker(s.token_ids or [], s.text, self._jepo.marker) for s in samples
+            ]
+        return [
+            None if count is None else self._decoder.covering(sample.token_ids or [], sample.text[:count])
+            for sample, count in zip(samples, characters, strict=True)
+        ]
+
+
+class _Sheet:
+    """Gathers the results of calls into columns with one place per completion."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.rewards: dict[str, list[Any]] = defaultdict(lambda: [None] * size)
+        self.extras: dict[str, list[Any]] = defaultdict(lambda: [None] * size)
+        self.metrics: dict[str, list[float]] = defaultdict(list)
+        self.errors: dict[tuple[str, str], list[int]] = defaultdict(list)
+        self.not_finite: set[str] = set()
+
+    def enter(self, label: str, reward: RewardConfig | None, indices: list[int], result: Result) -> None:
+        for name in [label, *(reward.weights if reward else [])]:
+            self.rewards.setdefault(name, [None] * self.size)
+        if result.error is not None:
+            self.errors[label, result.error] += indices
+            return
+        for index, value in zip(indices, result.values, strict=True):
+            if reward and (problem := _lacking(reward, value)):
+                self.errors[label, problem].append(index)
+                continue
+            for part, number in value.items():
+                name = f"{label}/{part}" if part else label
+                if isinstance(number, str | bool):
+                    self.extras[name][index] = number
+                elif number is not None and math.isfinite(number):
+                    self.rewards[name][index] = number
+                elif number is not None:
+                    self.not_finite.add(label)
+        for name, numbers in result.metrics.items():
+            self.metrics[name] += numbers
+        for name, values in result.extras.items():
+            if len(values) == len(indices):
+                for index, extra in zip(indices, values, strict=True):
+                    self.extras[name][index] = extra
+            else:
+                problem = f"log_extra got {len(values)} values of '{name}' for {len(indices)} completions"
+                log.warning("extra column left out", reward=label, reason=problem)
+
+
+def _lacking(reward: RewardConfig, value: dict[str, Any]) -> str | None:
+    """Why nothing in this value could be trained on. Left alone, a misspelt part would be None for ever."""
+    if value == {"": None}:
+        return None
+    given = ", ".join(name or "score" for name, part in value.items() if not isinstance(part, str))
+    if not reward.parts and "" not in value:
+        return f"it returned no 'score', only: {given}. Return one, or give weights in the reward's `parts`"
+    for part in reward.parts:
+        if isinstance(value.get(part, ""), str):
+            return f"the reward's `parts` names '{part}', but it returned only: {given}"
+    return None

@@ -1,0 +1,103 @@
+"""Importing a user's function. This rearranges the import system, so it is for child processes only."""
+
+import difflib
+import hashlib
+import importlib
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from common.errors import InputError
+
+_OUR_PACKAGES = ("actors", "common", "learner")
+
+
+def load_function(use: str, folder: str | None) -> tuple[Any, str]:
+    """Import `file.py:name` or `package.module:name`. Also gives a digest of the source that it took."""
+    where, _, name = use.rpartition(":")
+    folders = [Path(folder)] if folder and Path(folder).is_dir() else []
+    if where.endswith(".py"):
+        file = _find_file(Path(where))
+        folders.insert(0, file.parent)
+        _put_first(folders)
+        module = _import_file(file)
+    else:
+        folders.append(Path.cwd())
+        _put_first(folders)
+        module = _import_module(where, folders)
+    found: Any = module
+    for attribute in name.split("."):
+        if not hasattr(found, attribute):
+            known = [key for key, value in vars(found).items() if callable(value) and key[0] != "_"]
+            nearest = difflib.get_close_matches(attribute, known, n=1)
+            hint = f"did you mean '{nearest[0]}'?" if nearest else f"it has {', '.join(known[:20]) or 'none'}"
+            raise InputError(f"{where} has no function '{attribute}'; {hint}")
+        found = getattr(found, attribute)
+    if not callable(found):
+        raise InputError(f"{use} is a {type(found).__name__}, not a function")
+    return found, _digest(module, folders)
+
+
+def _find_file(path: Path) -> Path:
+    """The path is from the learner's machine. On another, the longest end of it that is here will do."""
+    for candidate in [path, *(Path.cwd().joinpath(*path.parts[n:]) for n in range(1, len(path.parts)))]:
+        if candidate.is_file():
+            return candidate.resolve()
+    raise InputError(f"there is no file {path}, nor a {path.name} in the working folder {Path.cwd()}")
+
+
+def _put_first(folders: list[Path]) -> None:
+    """Let the user's modules win, even over ours of the same name, which stay alive for those using them."""
+    sys.path[:0] = map(str, folders)
+    for name in _OUR_PACKAGES:
+        for folder in folders:
+            regular = (folder / f"{name}.py").is_file() or (folder / name / "__init__.py").is_file()
+            if not regular and not any((folder / name).glob("*.py")):
+                continue
+            for loaded in [key for key in sys.modules if key.partition(".")[0] == name]:
+                del sys.modules[loaded]
+            if not regular:  # Python would prefer our installed package to a folder with no __init__.py
+                spec = ModuleSpec(name, None, is_package=True)
+                spec.submodule_search_locations = [str(folder / name)]
+                sys.modules[name] = importlib.util.module_from_spec(spec)
+            break
+
+
+def _import_file(file: Path) -> ModuleType:
+    taken = file.stem in sys.modules or file.stem in sys.stdlib_module_names or "." in file.stem
+    name = "user_" + file.stem.replace(".", "_") if taken else file.stem
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import_module(name: str, folders: list[Path]) -> ModuleType:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise InputError(f"'{name}' is neither a module's name nor a file that ends in .py")
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        places = " or ".join(dict.fromkeys(map(str, folders)))
+        raise InputError(f"no module '{name}' is installed, or lies in {places}") from None
+
+
+def _digest(module: ModuleType, folders: list[Path]) -> str:
+    """Of contents alone, so that machines agree wherever they keep the files."""
+    files = set()
+    for name, other in list(sys.modules.items()):
+        file = getattr(other, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py"):
+            top = name.partition(".")[0]
+            if other is module or any(file.startswith((f"{f / top}.py", f"{f / top}/")) for f in folders):
+                files.add(Path(file))
+    ours = Path(__file__).parents[1]
+    files = {file for file in files if not any(file.is_relative_to(ours / name) for name in _OUR_PACKAGES)}
+    sources = sorted(file.read_bytes().replace(b"\r\n", b"\n") for file in files if file.is_file())
+    return hashlib.sha256(b"\0".join(sources)).hexdigest()
