@@ -1,0 +1,117 @@
+"""A generator's side of a snapshot: it says where it is, and reads the chunks as they appear."""
+
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import structlog
+
+from common.errors import RunError
+from common.messages import BadMessage, decode, encode
+from common.weights.format import Bits, Snapshot, SnapshotRequest, chunk_name
+from common.weights.store import Channel, StoreError
+
+log = structlog.get_logger()
+
+_REMIND_EVERY_S = 0.25
+_WARN_EVERY_S = 30
+_MAX_REQUESTS = 10_000
+_REQUESTS_TTL_S = 60
+
+
+class Stopped(Exception):
+    """The generator is stopping."""
+
+
+class SnapshotReader:
+    def __init__(self, channel: Channel, stop: threading.Event, timeout_s: float) -> None:
+        self._channel, self._stop, self._timeout_s = channel, stop, timeout_s
+        self._call = channel.connection.call
+        self._id = uuid.uuid4().hex
+        self._request: SnapshotRequest | None = None
+        self._sent = 0.0
+        self._manifest = b""
+
+    def ask(self, dead_end: str) -> Snapshot:
+        """Wait until the learner pins a snapshot, other than the one called `dead_end`."""
+        self._send(SnapshotRequest(reader=self._id, dead_end=dead_end))
+        for _ in self._attempts():
+            manifest = self._call(lambda r: r.get(self._channel.pinned))
+            if manifest and manifest != self._manifest:
+                self._manifest = manifest
+                try:
+                    snapshot = decode(manifest, Snapshot)
+                except BadMessage as error:
+                    log.warning("ignored a bad snapshot manifest", error=str(error))
+                    continue
+                if snapshot.of.id != dead_end:
+                    return snapshot
+        raise Stopped
+
+    def read(self, snapshot: Snapshot, arrays: list[Bits]) -> bool:
+        """Fill the arrays. Return False if the learner moved on to another snapshot."""
+        of = snapshot.of
+        for index in range(snapshot.chunks):
+            data = self._chunk(chunk_name(of.incarnation, of.serial, index))
+            if data is None:
+                return False
+            self._send(SnapshotRequest(reader=self._id, snapshot=of.id, chunk=index + 1))
+            rest = np.frombuffer(data, np.uint8)
+            for part in snapshot.slices(index, arrays):
+                part[:], rest = rest[: len(part)], rest[len(part) :]
+        return True
+
+    def remind(self) -> None:
+        """Keep the learner holding the snapshot and the differences after it, if one was asked for."""
+        if self._request and time.monotonic() - self._sent > _REMIND_EVERY_S:
+            self._send(self._request)
+
+    def finish(self) -> None:
+        if self._request:
+            self._send(SnapshotRequest(reader=self._id, done=True))
+        self._request, self._manifest = None, b""
+
+    def _chunk(self, name: str) -> bytes | None:
+        channel, failing_since = self._channel, None
+        for _ in self._attempts():
+            if not self._call(lambda r: r.sismember(channel.ready, name)):
+                if self._call(lambda r: r.get(channel.pinned)) not in (None, self._manifest):
+                    return None
+                continue
+            try:
+                return channel.snapshot.get(name)
+            except (BadMessage, StoreError) as error:
+                if failing_since is None:
+                    failing_since = time.monotonic()
+                    log.warning("asking for a chunk again", error=str(error))
+                elif time.monotonic() - max(failing_since, channel.connection.last_outage) > self._timeout_s:
+                    raise RunError(
+                        f"Cannot read the weights that the learner keeps sending ({error}). "
+                        "If weights.url is set, check that this machine can read it."
+                    ) from None
+                self._call(lambda r: r.srem(channel.ready, name))
+        raise Stopped
+
+    def _attempts(self) -> Iterator[None]:
+        pause, warned = 0.002, time.monotonic()
+        while not self._stop.is_set():
+            yield
+            self.remind()
+            self._stop.wait(pause)
+            pause = min(1.5 * pause, _REMIND_EVERY_S)
+            if time.monotonic() - warned > _WARN_EVERY_S:
+                warned = time.monotonic()
+                log.warning("waiting for the learner to send a snapshot")
+
+    def _send(self, request: SnapshotRequest) -> None:
+        key, data = self._channel.requests, encode(request)
+
+        def push(client: Any) -> None:
+            pipeline = client.pipeline(transaction=False)
+            pipeline.rpush(key, data).ltrim(key, -_MAX_REQUESTS, -1).expire(key, _REQUESTS_TTL_S).execute()
+
+        self._call(push)
+        self._request, self._sent = request, time.monotonic()

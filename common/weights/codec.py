@@ -1,0 +1,126 @@
+"""A difference as bytes: which elements changed, and by how much as integers.
+
+A small update moves a float by a few places in its last digit, so both the gaps between changed
+elements and the integer changes are small numbers. Each of their bytes is compressed as a plane of
+its own, where the high planes are nearly all zero.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+import numpy as np
+import zstandard
+from pydantic import Field, NonNegativeInt
+
+from ..messages import BadMessage, Message, decode, encode
+from .format import Bits
+
+BLOCK = 2**21
+"""The most elements that one piece spans. It bounds the working memory at both ends."""
+_CHUNK_ELEMENTS = 2**21
+_GAP_BYTES = 4
+
+Piece = tuple[NonNegativeInt, NonNegativeInt, Annotated[int, Field(ge=1, le=BLOCK)], bool]
+"""The tensor's index, the first element of the block, the number of changes, and whether it has gaps."""
+
+
+class DifferenceChunk(Message):
+    width: Literal[1, 2, 4, 8] = 1
+    pieces: list[Piece] = Field(default_factory=list)
+    gaps: list[bytes] = Field(default_factory=list)
+    changes: list[bytes] = Field(default_factory=list)
+    last: bool = False
+
+
+def dense_is_smaller(changed: int, size: int, width: int) -> bool:
+    return changed * (width + _GAP_BYTES) >= size * width
+
+
+@dataclass
+class _Pending:
+    pieces: list[Piece] = field(default_factory=list)
+    gaps: list[Bits] = field(default_factory=list)
+    changes: list[Bits] = field(default_factory=list)
+    size: int = 0
+
+
+class Encoder:
+    """Collects one difference."""
+
+    def __init__(self) -> None:
+        self._compressor = zstandard.ZstdCompressor(level=1)
+        self._pending: dict[int, _Pending] = defaultdict(_Pending)
+        self._chunks: list[DifferenceChunk] = []
+
+    def add(self, tensor: int, start: int, places: Bits | None, changes: Bits) -> None:
+        """Record new minus old at these rising places after `start`, or at every place for None."""
+        pending = self._pending[changes.itemsize]
+        pending.pieces.append((tensor, start, len(changes), places is not None))
+        pending.changes.append(changes)
+        pending.size += len(changes)
+        if places is not None:
+            gaps = places.astype("<i4")
+            gaps[1:] -= places[:-1]
+            pending.gaps.append(gaps)
+        if pending.size >= _CHUNK_ELEMENTS:
+            self._flush(changes.itemsize)
+
+    def finish(self) -> list[bytes]:
+        """The chunks, of which there is at least one."""
+        for width in list(self._pending):
+            self._flush(width)
+        *others, final = self._chunks or [DifferenceChunk()]
+        return [*map(encode, others), encode(final.model_copy(update={"last": True}))]
+
+    def _flush(self, width: int) -> None:
+        pending = self._pending.pop(width)
+        changes = np.concatenate(pending.changes)
+        # Zigzag order (0, -1, 1, -2, ...) keeps the high bytes of small negative changes zero.
+        zigzag = (changes << 1) ^ (changes >> (8 * width - 1))
+        gaps = self._planes(np.concatenate(pending.gaps)) if pending.gaps else []
+        fields = {"width": width, "pieces": pending.pieces, "gaps": gaps, "changes": self._planes(zigzag)}
+        self._chunks.append(DifferenceChunk.model_validate(fields))
+
+    def _planes(self, numbers: Bits) -> list[bytes]:
+        columns = numbers.view(np.uint8).reshape(-1, numbers.itemsize).T
+        return [self._compressor.compress(np.ascontiguousarray(column).data) for column in columns]
+
+
+def patch(block: Bits, places: Bits | None, changes: Bits) -> None:
+    """Integer sums wrap round, so this undoes the subtraction exactly."""
+    if places is None:
+        block[: len(changes)] += changes
+    else:
+        block[places] += changes
+
+
+def _numbers(planes: list[bytes], count: int, width: int) -> Bits:
+    if count >= _CHUNK_ELEMENTS + BLOCK or len(planes) != (width if count else 0):
+        raise ValueError("the planes do not fit the pieces")
+    columns = np.empty((count, width), np.uint8)
+    for index, plane in enumerate(planes):
+        if zstandard.frame_content_size(plane) != count:
+            raise ValueError("a plane has the wrong length")
+        columns[:, index] = np.frombuffer(zstandard.decompress(plane), np.uint8)
+    return columns.reshape(-1).view(f"<u{width}")
+
+
+def apply(data: bytes, arrays: Sequence[Bits], changed: set[int]) -> bool:
+    """Patch `arrays` with one chunk and note which in `changed`. Return whether it was the last chunk."""
+    chunk = decode(data, DifferenceChunk)
+    try:
+        gaps = _numbers(chunk.gaps, sum(n for _, _, n, sparse in chunk.pieces if sparse), _GAP_BYTES)
+        zigzag = _numbers(chunk.changes, sum(n for _, _, n, _ in chunk.pieces), chunk.width)
+        changes = ((zigzag >> 1) ^ -(zigzag & 1)).view(f"<i{chunk.width}")
+        for tensor, start, count, sparse in chunk.pieces:
+            places = None
+            if sparse:
+                places, gaps = np.cumsum(gaps[:count], dtype=np.int64), gaps[count:]
+            changed.add(tensor)
+            patch(arrays[tensor][start:], places, changes[:count])
+            changes = changes[count:]
+    except (ValueError, IndexError, zstandard.ZstdError) as error:
+        raise BadMessage(f"a difference does not fit the weights: {error}") from None
+    return chunk.last

@@ -1,0 +1,140 @@
+"""Where chunks wait for their readers: a hash in Redis, or a folder behind an fsspec URL."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+
+import xxhash
+
+from ..connection import Connection
+from ..errors import InputError, RunError
+from ..keys import Keys
+from ..messages import BadMessage
+
+_CHECKSUM_BYTES = 8
+
+
+class StoreError(RunError):
+    """The place that `weights.url` names did not answer, or refused."""
+
+
+def _checksum(name: str, data: bytes) -> bytes:
+    hasher = xxhash.xxh3_64(name.encode())
+    hasher.update(data)
+    return hasher.digest()
+
+
+class Store(ABC):
+    def put(self, name: str, data: bytes) -> None:
+        self._write(name, _checksum(name, data) + data)
+
+    def get(self, name: str) -> bytes:
+        """The bytes as they were put, or `BadMessage`."""
+        stored = self._read(name)
+        if stored is None:
+            raise BadMessage(f"chunk {name} is missing")
+        data = stored[_CHECKSUM_BYTES:]
+        if stored[:_CHECKSUM_BYTES] != _checksum(name, data):
+            raise BadMessage(f"chunk {name} is damaged")
+        return data
+
+    @abstractmethod
+    def names(self) -> set[str]: ...
+
+    @abstractmethod
+    def delete(self, names: Collection[str]) -> None: ...
+
+    @abstractmethod
+    def _write(self, name: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def _read(self, name: str) -> bytes | None: ...
+
+
+class RedisStore(Store):
+    def __init__(self, connection: Connection, key: str) -> None:
+        self._call, self._key = connection.call, key
+
+    def names(self) -> set[str]:
+        return {name.decode(errors="replace") for name in self._call(lambda r: r.hkeys(self._key))}
+
+    def delete(self, names: Collection[str]) -> None:
+        if names:
+            self._call(lambda r: r.hdel(self._key, *names))
+
+    def _write(self, name: str, data: bytes) -> None:
+        self._call(lambda r: r.hset(self._key, name, data))
+
+    def _read(self, name: str) -> bytes | None:
+        data: bytes | None = self._call(lambda r: r.hget(self._key, name))
+        return data
+
+
+class FileStore(Store):
+    """Writes need not be atomic: Redis names a chunk only once it is whole."""
+
+    def __init__(self, url: str, folder: str) -> None:
+        import fsspec
+
+        self._url = url
+        try:
+            self._files, root = fsspec.url_to_fs(url, use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            raise InputError(f"weights.url: cannot open {url}: {error}") from None
+        self._folder = f"{root.rstrip('/')}/{folder}"
+        if "file" in self._files.protocol:
+            # Only here: on an object store, making a folder could make a bucket.
+            self._files = fsspec.filesystem("file", auto_mkdir=True)
+
+    @contextmanager
+    def _reporting(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each fsspec back end has errors of its own
+            raise StoreError(f"weights.url: cannot {verb} {self._url}: {error}") from error
+
+    def names(self) -> set[str]:
+        with self._reporting("list"), suppress(FileNotFoundError):
+            return {path.rpartition("/")[2] for path in self._files.ls(self._folder, detail=False)}
+        return set()
+
+    def delete(self, names: Collection[str]) -> None:
+        for name in names:
+            with self._reporting("delete from"), suppress(FileNotFoundError):
+                self._files.rm_file(f"{self._folder}/{name}")
+
+    def _write(self, name: str, data: bytes) -> None:
+        with self._reporting("write to"):
+            self._files.pipe_file(f"{self._folder}/{name}", data)
+
+    def _read(self, name: str) -> bytes | None:
+        with self._reporting("read from"), suppress(FileNotFoundError):
+            return bytes(self._files.cat_file(f"{self._folder}/{name}"))
+        return None
+
+
+class Channel:
+    """The keys and stores of one run's weights."""
+
+    def __init__(self, connection: Connection, keys: Keys, url: str | None) -> None:
+        def store(kind: str) -> Store:
+            if url is None:
+                return RedisStore(connection, keys.weights(kind))
+            return FileStore(url, f"{keys.run_id}/{kind}")
+
+        self.connection = connection
+        self.differences = store("differences")
+        self.snapshot = store("snapshot")
+        self.latest = keys.weights("latest")
+        """A stream of one entry, the last announcement, so that readers can block on it."""
+        self.requests = keys.weights("requests")
+        """A list of snapshot requests."""
+        self.pinned = keys.weights("pinned")
+        """The manifest of the snapshot that is being served."""
+        self.ready = keys.weights("ready")
+        """A set: the names of the snapshot's chunks that are in the store now."""
+
+    def last_entry(self) -> tuple[bytes, bytes]:
+        """The id and bytes of the last announcement, which are empty if there is none."""
+        entries = self.connection.call(lambda r: r.xrevrange(self.latest, count=1))
+        return (entries[0][0], entries[0][1].get(b"data", b"")) if entries else (b"0", b"")

@@ -1,0 +1,125 @@
+"""The learner's host copy of what it last published, from which differences and snapshots are made."""
+
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.errors import RunError
+from common.weights import codec
+from common.weights.format import DTYPES, LORA_A, LORA_B, Announcement, Bits, Digests, TensorSpec
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass(frozen=True)
+class Difference:
+    to: Announcement
+    chunks: list[bytes]
+    changed_share: float
+
+
+def _spec(name: str, tensor: Tensor) -> TensorSpec:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if dtype not in DTYPES:
+        raise RunError(f"Cannot publish {name}: its type is {dtype}. Use a model that is not quantised.")
+    return TensorSpec(name=name, dtype=dtype, shape=tuple(tensor.shape))
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous().view(-1).view(_INTEGERS[tensor.element_size()])
+
+
+def _check_adapters(specs: list[TensorSpec]) -> None:
+    shapes = {spec.name: spec.shape for spec in specs}
+    for name in {name.rpartition(".")[0] for name in shapes if name.endswith((LORA_A, LORA_B))}:
+        base, a, b = (shapes.get(name + suffix, ()) for suffix in ("", LORA_A, LORA_B))
+        if not (len(a) == len(b) == 2 and a[0] == b[1] and base == (b[0], a[1])):
+            raise RunError(f"The adapter of {name} does not fit it: B {b} times A {a} is not {base}.")
+
+
+def _compare_on_host(old: Bits, new: Bits) -> tuple[int, Bits | None, Bits]:
+    """The number of changed elements, their places (None where dense is smaller), and the changes."""
+    differs = new != old
+    count = int(np.count_nonzero(differs))
+    if codec.dense_is_smaller(count, len(old), old.itemsize):
+        return count, None, new - old
+    places = np.flatnonzero(differs)
+    return count, places, new[places] - old[places]
+
+
+def _compare_on_device(old: Bits, new: Tensor) -> tuple[int, Bits | None, Bits]:
+    # The old block visits the device, which saves holding a second model there.
+    changes = new - torch.from_numpy(old).to(new.device)
+    places = changes.nonzero().view(-1)
+    if codec.dense_is_smaller(len(places), len(old), old.itemsize):
+        return len(places), None, changes.cpu().numpy()
+    return len(places), places.cpu().numpy(), changes[places].cpu().numpy()
+
+
+class PublishedWeights:
+    def __init__(self, incarnation: str, version: int, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        self.specs: list[TensorSpec] = []
+        self._arrays: list[Bits] = []
+        for name, tensor in tensors:
+            self.specs.append(_spec(name, tensor))
+            self._arrays.append(_bits(tensor).to("cpu", copy=True).numpy())
+        self._index = {spec.name: index for index, spec in enumerate(self.specs)}
+        if len(self._index) != len(self.specs):
+            raise RunError("Two of the tensors to publish have the same name.")
+        _check_adapters(self.specs)
+        self.nbytes = sum(array.nbytes for array in self._arrays)
+        self._size = sum(array.size for array in self._arrays)
+        self._digests = Digests(self.specs)
+        digest = self._digests.refresh(self._arrays, range(len(self.specs)))
+        self.head = Announcement(incarnation=incarnation, serial=0, version=version, digest=digest)
+        self.pinned_serial: int | None = None
+        self._shared: set[int] = set()
+        self._lock = threading.Lock()
+
+    def pin(self) -> tuple[Announcement, list[Bits]]:
+        """The weights as they are now, in place of any earlier pin. A tensor is copied when it changes."""
+        with self._lock:
+            self.pinned_serial, self._shared = self.head.serial, set(range(len(self._arrays)))
+            return self.head, list(self._arrays)
+
+    def unpin(self) -> None:
+        self.pinned_serial, self._shared = None, set()
+
+    def advance(self, version: int, tensors: Iterable[tuple[str, Tensor]]) -> Difference:
+        """Take on these tensors' values. The others stay as they are."""
+        encoder = codec.Encoder()
+        with self._lock:
+            counts = {self._find(name, t): self._update(self._index[name], t, encoder) for name, t in tensors}
+            digest = self._digests.refresh(self._arrays, (index for index, n in counts.items() if n))
+            self.head = self.head.model_copy(
+                update={"serial": self.head.serial + 1, "version": version, "digest": digest}
+            )
+        return Difference(self.head, encoder.finish(), sum(counts.values()) / max(self._size, 1))
+
+    def _find(self, name: str, tensor: Tensor) -> int:
+        index = self._index.get(name)
+        if index is None or self.specs[index] != _spec(name, tensor):
+            raise RunError(f"Cannot publish {name}: the first version had no such name, type and shape.")
+        return index
+
+    def _update(self, index: int, tensor: Tensor, encoder: codec.Encoder) -> int:
+        new, total = _bits(tensor), 0
+        for start in range(0, new.numel(), codec.BLOCK):
+            block = slice(start, start + codec.BLOCK)
+            if new.is_cpu:
+                count, places, changes = _compare_on_host(self._arrays[index][block], new.numpy()[block])
+            else:
+                count, places, changes = _compare_on_device(self._arrays[index][block], new[block])
+            if not count:
+                continue
+            if index in (shared := self._shared):
+                shared.discard(index)
+                self._arrays[index] = self._arrays[index].copy()
+            codec.patch(self._arrays[index][block], places, changes)
+            encoder.add(index, start, places, changes)
+            total += count
+        return total
