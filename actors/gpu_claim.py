@@ -1,0 +1,125 @@
+"""Gives each generator on one host GPUs of its own.
+
+Compose shows the same GPUs to every replica of a service, and tells none of them its number. So replicas
+lock one file per GPU in a folder that they share. The kernel frees the locks of a process that dies.
+"""
+
+import fcntl
+import os
+import subprocess
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import structlog
+
+from common.errors import InputError
+
+log = structlog.get_logger()
+
+LOCKS = "ROLLSTREAM_GPU_LOCKS"
+"""The shared folder. Without it, nothing is claimed."""
+LEARNER_GPUS = "ROLLSTREAM_LEARNER_GPUS"
+"""How many of the visible GPUs, from the first on, are the learner's."""
+SHARE = "ROLLSTREAM_GPU_SHARE"
+"""The share of a GPU's memory that one engine takes."""
+
+_SHARE_BESIDE_LEARNER = 0.3
+# The part of a GPU's memory that all engines on it may take together.
+_ROOM_ALONE, _ROOM_BESIDE_LEARNER = 0.9, 0.6
+
+_held: list[ExitStack] = []
+
+
+class Gpu(NamedTuple):
+    number: str
+    uuid: str
+
+
+def claim_gpus(count: int) -> None:
+    """Hold `count` GPUs until this process ends, and hide the others from CUDA, which must not have started."""
+    if not os.environ.get(LOCKS) or _held:
+        return
+    gpus, learner_gpus, share = _visible_gpus(), _learner_gpus(), _share()
+    if len(gpus) < count:
+        raise InputError(
+            f"A generator needs {count} GPU(s) and sees {len(gpus)}. Lower the tensor-parallel size, "
+            "or list more GPUs in CUDA_VISIBLE_DEVICES."
+        )
+    pool, room = gpus[learner_gpus:], _ROOM_ALONE
+    if len(pool) < count:
+        pool, room, share = gpus[-count:], _ROOM_BESIDE_LEARNER, share or _SHARE_BESIDE_LEARNER
+        log.warning("too few GPUs, so the generator shares the learner's", gpus=len(gpus), memory_share=share)
+    seats = max(1, int(room / share + 1e-9)) if share else 1
+    # Fixed blocks, so that two replicas can never each hold a part of what both need.
+    blocks = [pool[start : start + count] for start in range(0, len(pool) - count + 1, count)]
+    for seat in range(seats):
+        for block in blocks:
+            if _lock(block, seat):
+                numbers = ",".join(gpu.number for gpu in block)
+                # CUDA numbers GPUs as nvidia-smi does only in this order.
+                os.environ.update(CUDA_VISIBLE_DEVICES=numbers, CUDA_DEVICE_ORDER="PCI_BUS_ID")
+                if share:
+                    os.environ[SHARE] = str(share)
+                log.info("claimed GPUs", gpus=numbers, memory_share=share)
+                return
+    raise InputError(
+        f"No GPU is free for this generator: {len(gpus)} GPU(s), {learner_gpus} of them the learner's, have "
+        f"room for {seats * len(blocks)} generator(s), and those go on. Start fewer generators, or let more "
+        f"of them share a GPU with a smaller {SHARE}, such as {room / (seats + 1) - 0.005:.2f}."
+    )
+
+
+def _lock(block: list[Gpu], seat: int) -> bool:
+    folder = Path(os.environ[LOCKS])
+    with ExitStack() as files:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for gpu in block:
+                file = files.enter_context((folder / f"{gpu.uuid}.{seat}").open("a"))
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            raise InputError(f"{LOCKS} must name a writable folder: {error}") from None
+        _held.append(files.pop_all())
+    return True
+
+
+def _visible_gpus() -> list[Gpu]:
+    query = ["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"]
+    try:
+        lines = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout
+    except (OSError, subprocess.SubprocessError) as error:
+        raise InputError(
+            f"Cannot list the GPUs ({error}). Check NVIDIA's driver and container toolkit, "
+            "or leave out compose.gpu.yaml."
+        ) from None
+    gpus = [Gpu(*line.replace(",", " ").split()) for line in lines.splitlines() if line.strip()]
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return gpus
+    chosen = []
+    for name in visible.replace(",", " ").split():
+        found = [gpu for gpu in gpus if name == gpu.number or gpu.uuid.startswith(name)]
+        if len(found) != 1:
+            raise InputError(
+                f"CUDA_VISIBLE_DEVICES lists {name!r}, which is not a GPU that nvidia-smi shows."
+            )
+        chosen += found
+    return list(dict.fromkeys(chosen))
+
+
+def _learner_gpus() -> int:
+    text = os.environ.get(LEARNER_GPUS, "").strip() or "0"
+    if not text.isdecimal():
+        raise InputError(f"{LEARNER_GPUS} is {text!r}. Give the number of GPUs that the learner uses.")
+    return int(text)
+
+
+def _share() -> float | None:
+    if not (text := os.environ.get(SHARE)):
+        return None
+    with suppress(ValueError):
+        if 0.01 <= float(text) <= 1:
+            return float(text)
+    raise InputError(f"{SHARE} is {text!r}. Give a share of the GPU's memory, from 0.01 to 1.")

@@ -1,0 +1,89 @@
+# `docker compose up` trains the quick start on the CPU. For GPUs or a job of your own, see .env.example.
+name: rollstream
+
+x-environment: &environment
+  REDIS_URL: redis://:${REDIS_PASSWORD:-}@redis:6379
+  ROLLSTREAM_RUN: ${ROLLSTREAM_RUN:-default}
+  ROLLSTREAM_HEALTH_FILE: /tmp/rollstream-health
+  HF_TOKEN:
+  OMP_NUM_THREADS:
+
+x-role: &role
+  build:
+    context: .
+    additional_contexts:
+      project: ${ROLLSTREAM_PROJECT:-.}
+  pull_policy: build  # so that `up` notices a changed requirements.txt
+  environment: *environment
+  env_file:
+    - path: ${ROLLSTREAM_PROJECT:-.}/.env  # keys that the user's rewards and tools need
+      required: false
+  depends_on:
+    redis:
+      condition: service_healthy
+  init: true
+  restart: on-failure:${MAX_RESTARTS:-10}  # a finished run exits 0 and stays down
+  healthcheck:
+    test: find "$$ROLLSTREAM_HEALTH_FILE" -mmin -10 | grep -q .
+    interval: 30s
+    start_period: 30m  # a model may have to be downloaded
+  logging: &logging
+    driver: local  # it rotates
+
+x-project: &project
+  type: bind
+  source: ${ROLLSTREAM_PROJECT:-.}
+  target: /project
+  read_only: true
+
+services:
+  redis:
+    image: redis:7.4
+    command: [redis-server, --appendonly, "yes", --save, "", --dir, /data, --requirepass, "${REDIS_PASSWORD:-}"]
+    environment:
+      REDISCLI_AUTH: ${REDIS_PASSWORD:-}
+    volumes:
+      - redis:/data
+    restart: on-failure
+    stop_grace_period: 30s
+    healthcheck:
+      test: redis-cli ping | grep -q PONG
+      interval: 2s
+      retries: 15
+      start_period: 2m
+    logging: *logging
+
+  learner:
+    <<: *role
+    command: learner "${ROLLSTREAM_CONFIG:-examples/arithmetic/config.yaml}" ${ROLLSTREAM_ARGS:-}
+    volumes:
+      - <<: *project
+        read_only: false  # the run folder is in there
+      - cache:/root/.cache
+    shm_size: 8gb
+    stop_grace_period: ${LEARNER_GRACE:-10m}  # the rest of a step, and a checkpoint
+
+  generator:
+    <<: *role
+    command: generator
+    volumes:
+      - *project
+      - cache:/root/.cache
+    shm_size: 8gb
+    stop_grace_period: 40s  # it hands its work back within 25 s
+    deploy:
+      replicas: ${GENERATORS:-1}
+
+  reward:
+    <<: *role
+    command: reward
+    volumes:
+      - *project
+      - cache:/root/.cache
+    stop_grace_period: 40s
+    deploy:
+      replicas: ${REWARD_WORKERS:-1}
+
+volumes:
+  redis:
+  cache:
