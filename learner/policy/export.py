@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from common.errors import InputError
 
+from .loading import adapted_layers
 from .ranks import whole
 
 
@@ -34,11 +35,9 @@ class Exporter:
             for name, tensor in state.items()
             if owners[id(tensor)] == name and ".lora_" not in name and name not in ignored
         ]
-        self._buffers = {name for name, _ in model.named_buffers()}
         self._adapted = {
             self._renamed(f"{name}.weight", module.base_layer.weight): module
-            for name, module in model.named_modules()
-            if hasattr(module, "base_layer")
+            for name, module in adapted_layers(model).items()
         }
 
     def base(self) -> Iterator[tuple[str, Tensor]]:
@@ -46,7 +45,7 @@ class Exporter:
         state = self._model.state_dict(keep_vars=True)
         # A conversion may join or split the tensors of a layer, so it gets a whole layer at a time.
         for _, names in groupby(self._names, key=lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
-            layer = {name.replace(".base_layer.", "."): self._copy(name, state[name]) for name in names}
+            layer = {name.replace(".base_layer.", "."): self._copy(state[name]) for name in names}
             for name, tensor in revert_weight_conversion(self._model, layer).items():
                 is_part = tensor.untyped_storage().nbytes() != tensor.nbytes
                 yield name, (tensor.clone() if is_part else tensor).contiguous()
@@ -78,9 +77,8 @@ class Exporter:
         tokenizer.save_pretrained(folder)
         save_torch_state_dict(tensors, folder, metadata={"format": "pt"})
 
-    def _copy(self, name: str, tensor: Tensor) -> Tensor:
-        keep = name in self._buffers and not tensor.is_floating_point()
-        return whole(tensor).to(tensor.dtype if keep else self._dtype, copy=True)
+    def _copy(self, tensor: Tensor) -> Tensor:
+        return whole(tensor).to(self._dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
 
     def _renamed(self, name: str, weight: Tensor) -> str:
         converted = revert_weight_conversion(self._model, {name: weight})

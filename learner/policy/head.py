@@ -101,7 +101,9 @@ class _Chunked(torch.autograd.Function):
                 tempered = head.tempered(raw, batch.temperatures[part])
                 factor = totals[part, None]
                 if of_entropy is not None:
-                    factor = factor + of_entropy[part, None] * (tempered.log_softmax(-1) + entropy[part, None])
+                    factor = factor + of_entropy[part, None] * (
+                        tempered.log_softmax(-1) + entropy[part, None]
+                    )
                 gradient = tempered.softmax(-1).mul_(-factor)
                 places = (batch.owners[wanted] - part.start, batch.targets[wanted])
                 gradient.index_put_(places, of_log_probs[wanted], accumulate=True)

@@ -1,6 +1,8 @@
 """Choosing the precision, and loading a model and its adapter."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
@@ -35,13 +37,20 @@ def load_model(model: ModelConfig, info: ModelInfo, dtype: torch.dtype) -> Any:
         options.setdefault("attn_implementation", "eager")  # SDPA would drop the cap without a word.
     logging.disable_progress_bar()
     try:
-        return AutoModelForCausalLM.from_pretrained(model.name, **{**options, "dtype": dtype}).eval()
+        options |= {"dtype": dtype, "output_loading_info": True}
+        loaded, report = AutoModelForCausalLM.from_pretrained(model.name, **options)
     except (OSError, ValueError, TypeError, ImportError, RuntimeError, SafetensorError) as error:
         raise InputError(f"model.name: cannot load '{model.name}': {first_line(error)}") from None
+    if missing := report["missing_keys"]:
+        raise InputError(
+            f"model.name: '{model.name}' lacks {len(missing)} of a language model's weights, "
+            f"such as {min(missing)}; name a complete checkpoint of a causal language model"
+        )
+    return loaded.eval()
 
 
 def add_adapter(model: Any, lora: LoraConfig) -> Any:
-    """Freeze the model and add float32 adapters in place. Returns peft's wrapper around it."""
+    """Freeze the model and add float32 adapters in place. Returns peft's settings, for saving."""
     import peft  # Slow to import, and only LoRA needs it.
 
     settings = peft.LoraConfig(
@@ -56,14 +65,35 @@ def add_adapter(model: Any, lora: LoraConfig) -> Any:
         wrapper = peft.get_peft_model(model, settings).eval()
     except ValueError as error:
         raise InputError(f"model.lora.target_modules: {first_line(error)}") from None
-    for name, module in model.named_modules():
-        base = getattr(module, "base_layer", None)
-        if base is not None and (base is head or not isinstance(base, torch.nn.Linear | Conv1D)):
+    for name, module in adapted_layers(model).items():
+        module.cast_input_dtype_enabled = False  # Autocast would only cast it back.
+        if module.base_layer is head or not isinstance(module.base_layer, torch.nn.Linear | Conv1D):
             raise InputError(
                 f"model.lora.target_modules: '{name}' cannot have an adapter; "
                 "list linear layers other than the output layer, such as [q_proj, v_proj]"
             )
-    return wrapper
+    return wrapper.peft_config["default"]
+
+
+def adapted_layers(model: Any) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if hasattr(module, "base_layer")}
+
+
+@contextmanager
+def adapter_off(model: Any) -> Iterator[None]:
+    """peft's own switch also freezes the adapter, and a sharded model would remember that."""
+    layers = adapted_layers(model).values()
+    for layer in layers:
+        layer.set_scale("default", 0)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.set_scale("default", 1)
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
 
 
 def first_line(error: Exception) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import structlog
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
@@ -21,7 +22,7 @@ from learner.rows import Loss, Row, RowResult
 
 from . import state
 from .export import Exporter
-from .loading import add_adapter, choose_dtype, load_model
+from .loading import adapter_off, add_adapter, autocast, choose_dtype, load_model
 from .network import Network
 from .packing import MicroBatch, plan
 from .ranks import Ranks, whole
@@ -93,8 +94,7 @@ class Policy:
         network = self._reference if reference and self._adapter is None else self._network
         if network is None:
             raise RuntimeError("the reference was not loaded, because the algorithm did not ask for it")
-        without_adapter = self._adapter.disable_adapter() if reference and self._adapter else nullcontext()
-        with torch.no_grad(), without_adapter:
+        with torch.no_grad(), adapter_off(network) if reference else nullcontext():
             return [result.log_probs for result in self._run(network, rows, None, False)]
 
     def backward(self, rows: Sequence[Row], loss: Loss, *, entropy_gradient: bool = False) -> list[RowResult]:
@@ -151,14 +151,12 @@ class Policy:
             for name, parameter in self._parameters.items()
             if self._adapter
         }
-        try:
+        with state.writing(folder, self._ranks):
             if first:
                 self._exporter.save(folder, tensors, self._info.tokenizer)
             if first and self._adapter:
-                self._adapter.peft_config["default"].save_pretrained(str(adapter_folder))
-                state.write_tensors(adapter, adapter_folder / "adapter_model.safetensors")
-        finally:
-            self._ranks.gather(None)
+                self._adapter.save_pretrained(str(adapter_folder))
+                save_file(adapter, adapter_folder / "adapter_model.safetensors", {"format": "pt"})
 
     def take_timings(self) -> dict[str, float]:
         """This rank's seconds since the last call, and the tokens and arithmetic of all ranks."""
@@ -182,14 +180,14 @@ class Policy:
         results: dict[int, Any] = {}
         tokens = flops = 0.0
         # Autocast keeps the weights that it has cast until its outermost block ends.
-        with self._autocast(), _memory_advice(_SMALLER_PASS):
+        with autocast(self.device, self._dtype), _memory_advice(_SMALLER_PASS):
             for indexes in mine:
                 with self._timed("forward_s"):
                     chosen = [rows[index] for index in indexes] or [_FILLER]
                     batch = MicroBatch(chosen, self.device, packed=self._route.packed)
                     log_probs, entropy = network(batch, self._dtype)
                 if loss is not None:
-                    with self._timed("backward_s"), torch.autocast(self.device.type, enabled=False):
+                    with self._timed("backward_s"), autocast(self.device, torch.float32):
                         entropy = entropy if entropy_gradient else entropy.detach()
                         share = loss(indexes, log_probs, entropy) if indexes else 0.0
                         # The second term makes the pass happen even if the loss is a constant.
@@ -206,9 +204,6 @@ class Policy:
             self._timings["tokens"] += their_tokens
             self._timings["flops"] += their_flops
         return [RowResult(*map(torch.tensor, results[index])) for index in range(len(rows))]
-
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:

@@ -1,11 +1,13 @@
 """The learner's processes, one per device. With a single one, every collective here does nothing."""
 
+import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 from accelerate import PartialState
+from accelerate.utils import check_cuda_p2p_ib_support
 from torch import Tensor, distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -18,6 +20,10 @@ T = TypeVar("T")
 
 class Ranks:
     def __init__(self) -> None:
+        if torch.cuda.is_available() and not check_cuda_p2p_ib_support():
+            # Without these, accelerate refuses to start on a machine with several RTX 4000 cards.
+            os.environ.setdefault("NCCL_P2P_DISABLE", "1")
+            os.environ.setdefault("NCCL_IB_DISABLE", "1")
         state = PartialState(cpu=not (torch.cuda.is_available() or torch.backends.mps.is_available()))
         self.device: torch.device = state.device if state.device.type != "cpu" else torch.device("cpu")
         self.rank: int = state.process_index
@@ -56,6 +62,7 @@ class Ranks:
             assert isinstance(module, FSDPModule)
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
+            module.set_reduce_scatter_unused_params(True)  # Ranks may use different experts.
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 from learner.rows import Row
 
 from .attention import TreeAttention, UnsupportedError, has_kernel
-from .loading import first_line
+from .loading import autocast, first_line
 from .network import Network, Route
 from .packing import MicroBatch, Tree
 
@@ -48,7 +48,8 @@ def _probe(network: Network) -> list[Row]:
 def _results(network: Network, route: Route, rows: list[Row]) -> Tensor:
     network.take(route)
     batch = MicroBatch(rows, network.model.device, packed=route.packed)
-    log_probs: Tensor = network(batch, network.model.dtype)[0]
+    with autocast(network.model.device, network.model.dtype):
+        log_probs: Tensor = network(batch, network.model.dtype)[0]
     return log_probs
 
 
@@ -76,11 +77,11 @@ def _check_layers(network: Network, rows: list[Row]) -> None:
         embedded.append(output.detach().requires_grad_())
         return embedded[-1].clone()
 
-    with model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
+    with model.get_input_embeddings().register_forward_hook(watch), autocast(model.device, model.dtype):
         hidden = model.base_model(
             batch.input_ids, position_ids=batch.positions[None], use_cache=False, tree_attention=attention
         )[0]
-        (influence,) = torch.autograd.grad(hidden[0, -1, 0], embedded[0])
+    (influence,) = torch.autograd.grad(hidden[0, -1, 0], embedded[0])
     strangers = np.setdiff1d(np.arange(hidden.shape[1]), batch.tree.paths[-1])
     if influence[0, strangers.tolist()].any():
         raise UnsupportedError("its layers pass information between tokens outside attention")

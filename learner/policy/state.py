@@ -1,7 +1,7 @@
 """What a resume needs of the policy, as whole tensors, so that any number of ranks can load it."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -18,26 +18,30 @@ _FILE_BYTES = 2**31
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+@contextmanager
+def writing(folder: Path, ranks: Ranks) -> Iterator[None]:
+    """All ranks leave the block together. A full disk raises OSError, whichever library meets it."""
     try:
-        save_file(tensors, path, metadata={"format": "pt"})
-    except SafetensorError as error:  # This is how a full disk shows.
-        raise OSError(f"cannot write {path}: {error}") from None
+        yield
+    except SafetensorError as error:
+        raise OSError(f"cannot write to {folder}: {error}") from None
+    finally:
+        ranks.gather(None)
 
 
 def save(
     folder: Path, parameters: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer, ranks: Ranks
 ) -> None:
     tensors = _tensors(parameters, optimizer, ranks.device)
-    try:
-        if ranks.rank == 0:
-            folder.mkdir(parents=True, exist_ok=True)
-            for number, part in enumerate(_parts(tensors)):
-                write_tensors(part, folder / f"policy-{number:05}.safetensors")
-    finally:
-        for _ in tensors:  # Every rank takes part in every gather, even after a failed write.
-            pass
-        ranks.gather(None)
+    with writing(folder, ranks):
+        try:
+            if ranks.rank == 0:
+                folder.mkdir(parents=True, exist_ok=True)
+                for number, part in enumerate(_parts(tensors)):
+                    save_file(part, folder / f"policy-{number:05}.safetensors")
+        finally:
+            for _ in tensors:  # Every rank takes part in every gather, even after a failed write.
+                pass
 
 
 def load(
@@ -60,7 +64,10 @@ def load(
             parameter.copy_(placed_like(read(f"weight/{name}"), parameter))
             if f"step/{name}" in files:
                 state = {key: placed_like(read(f"{key}/{name}"), parameter) for key in _MOMENTS}
-                optimizer.state[parameter] = {"step": read(f"step/{name}").to(ranks.device, copy=True), **state}
+                optimizer.state[parameter] = {
+                    "step": read(f"step/{name}").to(ranks.device, copy=True),
+                    **state,
+                }
         torch.set_rng_state(read("random/cpu"))
         if ranks.device.type == "cuda" and "random/cuda" in files:
             torch.cuda.set_rng_state(read("random/cuda"), ranks.device)
