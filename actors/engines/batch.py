@@ -10,7 +10,7 @@ import torch
 from common.messages import Completion
 
 from .decoder import Decoder
-from .requests import Draft
+from .drafts import Draft
 from .sampler import draw
 
 

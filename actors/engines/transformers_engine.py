@@ -18,7 +18,7 @@ from common.messages import Completion, TokenIds
 from .batch import Batch, Request
 from .decoder import Decoder
 from .interface import Engine, EngineStart
-from .requests import Draft, token_limit
+from .drafts import Draft, token_limit
 from .transformers_model import load_model, read_weights
 
 _MOST_COMPLETIONS = 256

@@ -1,0 +1,210 @@
+"""The vLLM engine. Each completion is one request; the prefix cache shares a group's prompt."""
+
+import asyncio
+import itertools
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from safetensors import SafetensorError, safe_open
+
+from common.errors import RunError
+from common.messages import Completion, TokenIds
+
+from .drafts import Draft, token_limit
+from .interface import WEIGHTS_FILE, Engine, EngineStart
+from .vllm_launch import VllmProcess
+
+HUNG_AFTER_S = 600
+"""With no token for this long while requests are open, or a swap this long, the engine counts as dead."""
+_LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this
+
+T = TypeVar("T")
+
+
+async def start_engine(start: EngineStart) -> Engine:
+    process = VllmProcess()
+    try:
+        await process.launch(start)
+        await process.llm.update_weight_version(str(start.version))
+        return VllmEngine(start, process)
+    except BaseException:
+        process.end()
+        raise
+
+
+@dataclass(eq=False)
+class _Stream:
+    """One completion on its way through vLLM."""
+
+    request_id: str | None = None
+    has_tokens: bool = False
+    start_again: bool = False
+    interrupted: bool = False
+
+
+class VllmEngine:
+    name = "vllm"
+
+    def __init__(self, start: EngineStart, process: VllmProcess) -> None:
+        self.device, self.capacity = process.device, process.capacity
+        self._process, self._llm = process, process.llm
+        self._settings = start.settings
+        self._version = start.version
+        self._weights = start.folder / WEIGHTS_FILE
+        self._layout = self._read_layout()
+        self._ids = itertools.count()
+        self._streams: set[_Stream] = set()
+        # Held to submit and to swap, so a request's cache salt names the weights loaded at that moment.
+        self._gate = asyncio.Lock()
+        self._swapping = False
+        self._outputs = 0
+        self._failure: str | None = None
+
+    async def sample(
+        self, prompt: TokenIds, n: int, max_new_tokens: int, temperature: float
+    ) -> list[Completion]:
+        vocabulary = self._llm.model_config.get_vocab_size()
+        limit = token_limit(prompt, max_new_tokens, self._settings.context_length, vocabulary)
+        if 0 < temperature < _LOWEST_TEMPERATURE:
+            raise ValueError(f"vLLM cannot sample at a temperature between 0 and {_LOWEST_TEMPERATURE}")
+        ids = [int(token) for token in prompt]
+        streams = [_Stream() for _ in range(n)]
+        self._streams.update(streams)
+        try:
+            drafts = await self._watch([self._complete(s, ids, limit, temperature) for s in streams])
+        finally:
+            self._streams.difference_update(streams)
+            await self._abort(streams)
+        return [draft.completion(self._settings.stop_ids, limit) for draft in drafts]
+
+    async def swap(self, version: int) -> None:
+        try:
+            # vLLM only warns of a missing tensor, and fills part of a missing layer with rubbish.
+            if changed := self._read_layout() ^ self._layout:
+                raise ValueError(f"the tensor {min(changed)[0]} is missing, new or of another shape")
+        except (OSError, ValueError, SafetensorError) as error:
+            raise RunError(f"cannot load the weights of version {version}: {error}") from error
+        # Shielded, because half a swap would leave the engine paused.
+        await asyncio.shield(self._watch([self._swap(version)], is_swap=True))
+
+    async def interrupt(self) -> None:
+        streams = list(self._streams)
+        for stream in streams:
+            stream.interrupted = True
+        async with self._gate:
+            await self._abort(streams)
+
+    async def close(self) -> None:
+        self._failure = self._failure or "the engine is closed"
+        if handler := self._llm.output_handler:
+            handler.cancel()  # it would report the end of the core as a crash
+        await asyncio.to_thread(self._process.end)
+
+    async def _complete(self, stream: _Stream, prompt: list[int], limit: int, temperature: float) -> Draft:
+        from vllm.inputs.engine import tokens_input
+
+        while True:
+            async with self._gate:
+                if self._failure:
+                    raise RunError(self._failure)
+                if stream.interrupted:
+                    return Draft()
+                stream.request_id, stream.has_tokens, stream.start_again = str(next(self._ids)), False, False
+                outputs = await self._llm.add_request(
+                    stream.request_id,
+                    tokens_input(prompt, cache_salt=f"version-{self._version}"),
+                    _parameters(limit, temperature, self._settings.stop_ids),
+                )
+            while not (output := await outputs.get()).finished:
+                stream.has_tokens = True
+                self._outputs += 1
+            self._outputs += 1
+            stream.request_id = None
+            if not stream.start_again:
+                draft = _draft(output.outputs[0])
+                if draft.finish_reason(self._settings.stop_ids, limit) == "abort" and not stream.interrupted:
+                    raise ValueError(f"vLLM ended a completion early: {output.outputs[0].finish_reason}")
+                return draft
+
+    async def _swap(self, version: int) -> None:
+        recompute = self._settings.config.generator.recompute_cache
+        async with self._gate:
+            self._swapping = True
+            try:
+                await self._llm.pause_generation(mode="keep", clear_cache=recompute)
+                await self._llm.collective_rpc("load_rollstream_weights", args=(str(self._weights),))
+                await self._llm.update_weight_version(str(version))
+                self._version = version
+                # A request with no token yet would begin on the old salt's cache, under the new label.
+                unstarted = [stream for stream in self._streams if not stream.has_tokens]
+                for stream in unstarted:
+                    stream.start_again = True
+                await self._abort(unstarted)
+                await self._llm.resume_generation()
+            except Exception as error:
+                # The weights may be half replaced, so every open and later request fails too.
+                self._failure = f"cannot load the weights of version {version}: {error}"
+                raise RunError(self._failure) from error
+            finally:
+                self._swapping = False
+
+    async def _abort(self, streams: list[_Stream]) -> None:
+        ids = [stream.request_id for stream in streams if stream.request_id is not None]
+        if ids and not self._failure and not self._llm.errored:
+            await self._llm.abort(ids)
+
+    async def _watch(self, work: list[Coroutine[Any, Any, T]], is_swap: bool = False) -> list[T]:
+        """Wait for the work, unless the engine dies or hangs."""
+        tasks = [asyncio.ensure_future(each) for each in work]
+        results = asyncio.gather(*tasks)
+        results.add_done_callback(lambda done: done.cancelled() or done.exception())
+        # Seconds are counted, not read off the clock, so that a suspended machine is no hang.
+        silent_s, outputs = 0, self._outputs
+        try:
+            while not (self._failure or self._llm.errored):
+                if (await asyncio.wait([results], timeout=1))[0]:
+                    if not (results.exception() and self._llm.errored):
+                        return results.result()
+                elif outputs != self._outputs or (self._swapping and not is_swap):
+                    silent_s, outputs = 0, self._outputs
+                elif (silent_s := silent_s + 1) >= HUNG_AFTER_S:
+                    self._failure = f"vLLM hangs: it has given nothing for {HUNG_AFTER_S} s"
+            raise RunError(self._failure or "vLLM's engine has died")
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    def _read_layout(self) -> set[tuple[str, tuple[int, ...]]]:
+        with safe_open(self._weights, "pt") as file:
+            names = file.keys()
+            return {(name, tuple(file.get_slice(name).get_shape())) for name in names}
+
+
+def _parameters(limit: int, temperature: float, stop_ids: list[int]) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    return SamplingParams(
+        n=1,
+        temperature=temperature,
+        top_p=1.0,
+        top_k=0,
+        min_p=0.0,
+        presence_penalty=0.0,
+        frequency_penalty=0.0,
+        repetition_penalty=1.0,
+        min_tokens=0,
+        max_tokens=limit,
+        ignore_eos=True,  # only the run's stop tokens count
+        stop_token_ids=list(stop_ids),
+        logprobs=0,
+        detokenize=False,
+        output_kind=RequestOutputKind.CUMULATIVE,
+    )
+
+
+def _draft(output: Any) -> Draft:
+    token_ids = list(output.token_ids)
+    log_probs = [step[token].logprob for token, step in zip(token_ids, output.logprobs or [], strict=True)]
+    spans = output.weight_versions or []
+    return Draft(token_ids, log_probs, [int(s.version) for s in spans for _ in range(s.start, s.end)])

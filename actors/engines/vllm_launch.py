@@ -1,0 +1,174 @@
+"""Starting vLLM: its version, environment and arguments, and the processes that it leaves."""
+
+import asyncio
+import dataclasses
+import logging
+import multiprocessing
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
+import structlog
+
+from common.config.fields import suggestion
+from common.errors import InputError, RunError
+
+from .interface import EngineStart
+
+_OLDEST, _NEWEST = (0, 32), (0, 35)
+_CPU_COMPLETIONS, _GPU_COMPLETIONS = 128, 256
+_CPU_BLOCK = 32  # a group shares its prompt in whole blocks, and this is the smallest fast one
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # left to itself, every replica pins the same cores
+}
+
+
+class VllmProcess:
+    """vLLM's `AsyncLLM`, whose processes end when this one does, however that happens."""
+
+    llm: Any = None
+    device: str
+    capacity: int
+
+    def __init__(self) -> None:
+        script = Path(__file__).with_name("reaper.py")
+        self._reaper = subprocess.Popen(
+            [sys.executable, "-P", script], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
+        )
+
+    async def launch(self, start: EngineStart) -> None:
+        assert self._reaper.stdin
+        known = set(multiprocessing.active_children())
+        building = asyncio.ensure_future(asyncio.to_thread(self._build, start))
+        while not building.done():
+            await asyncio.wait([building], timeout=0.05)
+            for child in set(multiprocessing.active_children()) - known:
+                known.add(child)
+                if child.name.startswith("EngineCore"):
+                    self._reaper.stdin.write(f"{child.pid}\n".encode())
+        building.result()
+
+    def end(self) -> None:
+        try:
+            if self.llm is not None:
+                self.llm.shutdown()
+        finally:
+            self._reaper.communicate()
+
+    def _build(self, start: EngineStart) -> None:
+        for name, value in _ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # a fork would keep the reaper's pipe open
+        import vllm
+
+        check_version(vllm.__version__)
+        from vllm.engine.arg_utils import AsyncEngineArgs
+        from vllm.platforms import current_platform
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        self.device = current_platform.device_type
+        if not self.device:
+            raise InputError(
+                "generator.engine: this build of vLLM finds no device that it can use; "
+                "set generator.engine=transformers, or run `make vllm-cpu`"
+            )
+        generator = start.settings.config.generator
+        known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+        for key in generator.vllm:
+            if key not in known:
+                raise InputError(f"generator.vllm: unknown key '{key}'; {_nearest(key, known)}")
+        on_cpu = self.device == "cpu"
+        self.capacity = generator.max_completions or (_CPU_COMPLETIONS if on_cpu else _GPU_COMPLETIONS)
+        if on_cpu and os.environ["VLLM_CPU_OMP_THREADS_BIND"] == "nobind":
+            _keep_worker_in_core()
+        preloaded = os.environ.get("LD_PRELOAD", "")
+        try:
+            arguments = AsyncEngineArgs(**engine_arguments(start, self.device, self.capacity))
+            self.llm = AsyncLLM.from_engine_args(arguments)
+        except (ValueError, TypeError) as error:
+            cause = " ".join(str(error).split())
+            raise InputError(f"vLLM refuses the model or generator.vllm: {cause:.600}") from error
+        except Exception as error:
+            raise RunError(f"vLLM did not start, and its log above says why: {error}") from error
+        finally:
+            os.environ["LD_PRELOAD"] = preloaded  # vLLM's additions are for its own children
+
+
+def check_version(version: str) -> None:
+    release = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
+    supported = "{}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
+    if release < _OLDEST:
+        raise InputError(
+            f"generator.engine: vLLM {version} is installed, and Rollstream needs {supported}; "
+            "upgrade it, or set generator.engine=transformers"
+        )
+    if release > _NEWEST:
+        structlog.get_logger().warning("vllm is newer than supported", version=version, supported=supported)
+
+
+def engine_arguments(start: EngineStart, device: str, capacity: int) -> dict[str, Any]:
+    """Our defaults, then the user's options, then what must be so."""
+    settings = start.settings
+    defaults: dict[str, Any] = {
+        "skip_tokenizer_init": True,
+        "enable_prefix_caching": True,
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+    }
+    options = settings.config.generator.vllm
+    if device == "cpu":
+        defaults |= {"enforce_eager": True, "block_size": _CPU_BLOCK}
+        if "gpu_memory_utilization" not in options:  # on a CPU, that is a share of the RAM
+            defaults["kv_cache_memory_bytes"] = _cpu_cache_bytes(start, capacity)
+    else:
+        defaults["gpu_memory_utilization"] = float(os.environ.get("ROLLSTREAM_GPU_SHARE", 0.9))
+    return {
+        **defaults,
+        **options,
+        "model": str(start.folder),
+        "dtype": settings.dtype,
+        "trust_remote_code": bool(settings.config.model.options.get("trust_remote_code")),
+        "max_model_len": settings.context_length,
+        "max_num_seqs": capacity,
+        "seed": start.seed % 2**32,
+        "logprobs_mode": "processed_logprobs",
+        "generation_config": "vllm",
+        "worker_extension_cls": f"{__package__}.vllm_worker.WeightLoader",
+    }
+
+
+def _cpu_cache_bytes(start: EngineStart, capacity: int) -> int:
+    """Room for every completion to fill the context, within a quarter of the free memory."""
+    from transformers import AutoConfig
+
+    settings = start.settings
+    trusted = bool(settings.config.model.options.get("trust_remote_code"))
+    config = AutoConfig.from_pretrained(start.folder, trust_remote_code=trusted).get_text_config()
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    per_token = 2 * config.num_hidden_layers * heads * size * (4 if settings.dtype == "float32" else 2)
+    wanted = (capacity + 1) * (settings.context_length + _CPU_BLOCK) * per_token
+    return int(min(max(wanted, 2**27), psutil.virtual_memory().available // 4))
+
+
+def _keep_worker_in_core() -> None:
+    """With a worker process of its own, a CPU engine's two processes wait for each other by spinning.
+
+    vLLM wants that process only to bind threads. `AsyncLLM` runs its core in a child whatever this says,
+    so the warning about our own random state does not apply.
+    """
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    logging.getLogger("vllm.engine.arg_utils").addFilter(
+        lambda record: "VLLM_ENABLE_V1_MULTIPROCESSING" not in str(record.msg)
+    )
+
+
+def _nearest(key: str, known: list[str]) -> str:
+    hint = suggestion(key, known)
+    return hint if hint.startswith("did you mean") else "see vLLM's list of engine arguments"
