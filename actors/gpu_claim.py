@@ -37,7 +37,7 @@ class Gpu(NamedTuple):
 
 
 def claim_gpus(count: int) -> None:
-    """Hold `count` GPUs until this process ends, and hide the others from CUDA, which must not have started."""
+    """Hold `count` GPUs until this process ends, and hide the others. Call it before CUDA starts."""
     if not os.environ.get(LOCKS) or _held:
         return
     gpus, learner_gpus, share = _visible_gpus(), _learner_gpus(), _share()

@@ -1,0 +1,42 @@
+import importlib.util
+import json
+import os
+
+from rollstream.starter import init
+from tests.support.compose import LocalCompose, services
+
+ROLES = ("learner", "generator", "reward")
+
+
+def test_the_services_train_a_users_project_and_exit_cleanly(tmp_path, tiny_model):
+    project = tmp_path / "project"
+    init(project)
+    settings = f"model.name={tiny_model} learner.steps=3 sampling.group_size=2 evaluation.max_prompts=4"
+    found = services(
+        tmp_path,
+        ROLLSTREAM_PROJECT=project,
+        ROLLSTREAM_CONFIG="config.yaml",
+        ROLLSTREAM_ARGS=settings,
+        ROLLSTREAM_RUN="mine",
+        OMP_NUM_THREADS=1,
+    )
+    local = LocalCompose(tmp_path / "host")
+    try:
+        local.start("redis", found["redis"])
+        local.wait(lambda: local.healthy("redis"), "Redis")
+        for role in ROLES:
+            local.start(role, found[role])
+        local.wait(lambda: all(local.processes[role].poll() == 0 for role in ROLES), "every role to exit 0")
+    finally:
+        local.down()
+
+    run = project / "runs" / "arithmetic"
+    metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in metrics if "rewards/finished/mean" in line] == [1, 2, 3]
+    assert json.loads((run / "summary.json").read_text())["ledger"]["trained"] == 12
+    assert (run / "model" / "config.json").is_file()
+    assert ("vllm" if importlib.util.find_spec("vllm") else "transformers") in local.log("generator")
+    for role in ROLES:
+        assert local.healthy(role)
+        os.utime(local.folder / role / "rollstream-health", (0, 0))
+        assert not local.healthy(role)
