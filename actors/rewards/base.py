@@ -1,5 +1,6 @@
 """What a built-in reward is, and the reading of tags that several share."""
 
+import json
 from abc import abstractmethod
 from typing import Any, ClassVar, Literal
 
@@ -80,3 +81,15 @@ def references(sample: Sample) -> list[str]:
     """The row's acceptable answers as text: one, several if it holds a list, or none."""
     answers = sample.answer if isinstance(sample.answer, list) else [sample.answer]
     return [str(answer) for answer in answers if answer is not None and str(answer).strip()]
+
+
+def parse_json(text: str) -> Any:
+    """Strict JSON, so no NaN. Whatever is wrong with the text, the error is a `ValueError`."""
+
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{constant} is not JSON")
+
+    try:
+        return json.loads(text, parse_constant=refuse)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None

@@ -67,12 +67,19 @@ class Scorer:
             elif kind == "split" or reward.use.endswith(".py"):
                 raise InputError(f"name the function too, as in {reward.use}:my_function")
             else:
-                runner = OfBuiltIn(reward)
+                runner = OfBuiltIn(self._with_task_options(reward))
                 markers += runner.built_in.markers
             self._runners[reward.label] = runner
             await runner.start()
         except InputError as error:
             raise InputError(f"reward '{reward.label}': {error}") from None
+
+    def _with_task_options(self, reward: RewardConfig) -> RewardConfig:
+        if reward.use != "reasoning_gym":
+            return reward
+        sources = [*self._config.data.eval.values(), *self._config.data.train]
+        options = {source.reasoning_gym: source.options for source in sources if source.reasoning_gym}
+        return reward.model_copy(update={"args": {"options": options, **reward.args}})
 
     async def score(self, group: Group) -> Scores:
         """A function's fault is never raised: it is in the result's `errors`."""

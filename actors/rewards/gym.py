@@ -1,0 +1,41 @@
+"""The scorers that come with reasoning-gym's tasks."""
+
+import functools
+import json
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from common.errors import InputError
+
+from ..scoring.sample import Sample
+from .base import BuiltIn, final_answer
+
+
+class ReasoningGym(BuiltIn):
+    runs_in: ClassVar = "child"
+
+    partial_credit: bool = True
+    """Keep the scores between 0 and 1 that many tasks give. Otherwise they are 0."""
+    options: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """Settings by task, on which some scorers depend. Default: those of the task's source in `data`."""
+
+    def load(self) -> None:
+        try:
+            import reasoning_gym  # noqa: F401
+        except ModuleNotFoundError:
+            raise InputError("it needs a package: pip install 'rollstream[reasoning-gym]'") from None
+
+    def score(self, sample: Sample) -> float | None:
+        if not (task := sample.columns.get("reasoning_gym_task")):
+            return None  # a row from another source in the mix
+        scorer = _scorer(task, json.dumps(self.options.get(task, {})))
+        value = float(scorer(final_answer(sample), json.loads(sample.columns["reasoning_gym_entry"])))
+        return value if self.partial_credit else float(value >= 1)
+
+
+@functools.cache
+def _scorer(task: str, options: str) -> Any:
+    import reasoning_gym
+
+    return reasoning_gym.create_dataset(task, size=1, seed=0, **json.loads(options)).score_answer
