@@ -4,7 +4,6 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import structlog
@@ -18,8 +17,13 @@ log = structlog.get_logger()
 
 _REMIND_EVERY_S = 0.25
 _WARN_EVERY_S = 30
-_MAX_REQUESTS = 10_000
-_REQUESTS_TTL_S = 60
+
+# A script that trims first may write to a full Redis, where a request is what frees the last chunk.
+_PUSH = """
+redis.call('LTRIM', KEYS[1], -10000, -1)
+redis.call('RPUSH', KEYS[1], ARGV[1])
+redis.call('EXPIRE', KEYS[1], 60)
+"""
 
 
 class Stopped(Exception):
@@ -107,11 +111,5 @@ class SnapshotReader:
                 log.warning("waiting for the learner to send a snapshot")
 
     def _send(self, request: SnapshotRequest) -> None:
-        key, data = self._channel.requests, encode(request)
-
-        def push(client: Any) -> None:
-            pipeline = client.pipeline(transaction=False)
-            pipeline.rpush(key, data).ltrim(key, -_MAX_REQUESTS, -1).expire(key, _REQUESTS_TTL_S).execute()
-
-        self._call(push)
+        self._channel.connection.script(_PUSH, [self._channel.requests], [encode(request)])
         self._request, self._sent = request, time.monotonic()

@@ -177,9 +177,16 @@ class Publisher:
         names = [chunk_name(to.incarnation, to.serial, index) for index in range(len(difference.chunks))]
         self._last_chunks = dict(zip(names, difference.chunks, strict=True))
         self._history.append(_Kept(to.serial, names, nbytes))
-        self._trim()  # first, so that a full Redis gets room
+        self._trim()
         for name, data in self._last_chunks.items():
-            self._channel.differences.put(name, data)
+            # If our own history has filled Redis, waiting for room would last for ever.
+            while len(self._history) > 1:
+                if self._channel.differences.offer(name, data):
+                    break
+                log.warning("Redis is full; deleting an old difference", kept=len(self._history) - 1)
+                self._drop_oldest()
+            else:
+                self._channel.differences.put(name, data)
         return nbytes
 
     def _trim(self) -> None:
@@ -189,9 +196,12 @@ class Publisher:
             count, nbytes = (PINNED_HISTORY, 2 * model) if needed else (HISTORY, model // 8)
             if len(history) <= count and sum(kept.nbytes for kept in history) <= max(nbytes, _SMALL_BYTES):
                 return
-            oldest = history.popleft()
-            self._snapshots.oldest_reachable = oldest.serial
-            self._channel.differences.delete(oldest.names)
+            self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        oldest = self._history.popleft()
+        self._snapshots.oldest_reachable = oldest.serial
+        self._channel.differences.delete(oldest.names)
 
     def _announce(self, announcement: Announcement) -> None:
         self._lease.write(("XADD", self._channel.latest, "MAXLEN", 1, "*", "data", encode(announcement)))

@@ -113,5 +113,6 @@ class SnapshotServer:
         for name, index in wanted.items():
             if name not in ready:
                 parts = pin.snapshot.slices(index, pin.arrays)
-                channel.snapshot.put(name, b"".join(part.data for part in parts))
+                if not channel.snapshot.offer(name, b"".join(part.data for part in parts)):
+                    return  # Redis is full: the chunks that readers finish with make room
                 self._lease.write(("SADD", channel.ready, name))

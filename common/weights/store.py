@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import xxhash
+from redis.exceptions import OutOfMemoryError
 
 from ..connection import Connection
 from ..errors import InputError, RunError
@@ -27,6 +29,11 @@ def _checksum(name: str, data: bytes) -> bytes:
 class Store(ABC):
     def put(self, name: str, data: bytes) -> None:
         self._write(name, _checksum(name, data) + data)
+
+    def offer(self, name: str, data: bytes) -> bool:
+        """Put, but return False where `put` would wait for room, so that the caller can make some."""
+        self.put(name, data)
+        return True
 
     def get(self, name: str) -> bytes:
         """The bytes as they were put, or `BadMessage`."""
@@ -54,6 +61,15 @@ class Store(ABC):
 class RedisStore(Store):
     def __init__(self, connection: Connection, key: str) -> None:
         self._call, self._key = connection.call, key
+
+    def offer(self, name: str, data: bytes) -> bool:
+        def write(client: Any) -> bool:
+            with suppress(OutOfMemoryError):
+                client.hset(self._key, name, _checksum(name, data) + data)
+                return True
+            return False
+
+        return self._call(write)
 
     def names(self) -> set[str]:
         return {name.decode(errors="replace") for name in self._call(lambda r: r.hkeys(self._key))}

@@ -1,0 +1,107 @@
+"""Weights through a shared folder or an object store."""
+
+import os
+
+import fsspec
+import pytest
+from pydantic import ValidationError
+
+from common.config.weights import WeightsConfig
+from common.errors import InputError, RunError
+from learner.publisher import HISTORY
+from tests.support.waiting import wait_for
+from tests.support.weights import random_weights
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return str(tmp_path / "shared folder")
+
+
+@pytest.fixture
+def bucket(monkeypatch, tmp_path):
+    """An S3-compatible server on loopback, set up as a user would: by environment variables."""
+    s3fs = pytest.importorskip("s3fs")
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    for name, value in {
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": str(tmp_path / "none"),
+        "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "none"),
+    }.items():
+        monkeypatch.setenv(name, value)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})
+    s3fs.S3FileSystem().mkdir("weights")
+    yield "s3://weights/prefix"
+    s3fs.S3FileSystem.clear_instance_cache()
+    server.stop()
+
+
+@pytest.mark.parametrize("place", ["folder", "bucket"])
+def test_bytes_travel_by_the_url_and_are_cleaned_up(request, place):
+    url, rig = request.getfixturevalue(place), request.getfixturevalue("rig")
+    files, root = fsspec.url_to_fs(url, use_listings_cache=False)
+    files.makedirs(root, exist_ok=True)
+    files.pipe_file(f"{root}/notes.txt", b"not ours")
+    rig.start(random_weights(), url=url)
+    reader = rig.joined()
+    rig.step(2)
+    assert reader.catch_up()
+    rig.assert_current(reader, snapshots=0)
+    assert rig.chunks("differences") == []
+
+    rig.step(2)
+    files.pipe_file(f"{root}/run1/differences/learner0-3-0", b"garbage")
+    assert reader.catch_up()
+    rig.assert_current(reader)
+    assert reader.take_metrics()["weights/snapshots"] >= 1
+
+    wait_for(lambda: not files.find(f"{root}/run1/snapshot"))
+    rig.step(HISTORY)
+    assert len({path.split("-")[-2] for path in files.find(f"{root}/run1")}) == HISTORY
+
+    rig.start(random_weights(seed=1), url=url)
+    assert files.find(f"{root}/run1/differences") == []
+    rig.step()
+    assert reader.catch_up()
+    rig.assert_current(reader)
+    rig.publisher.close()
+    assert files.find(root) == [f"{root}/notes.txt"]
+
+
+def test_a_generator_that_cannot_see_the_folder_says_so(rig, folder, tmp_path):
+    rig.start(random_weights(), url=folder, timeout_s=1)
+    rig.config = rig.config.model_copy(update={"weights": WeightsConfig(url=str(tmp_path / "not shared"))})
+    with pytest.raises(RunError, match=r"weights\.url"):
+        rig.reader().catch_up()
+
+
+def test_a_url_that_cannot_be_written_fails_at_the_start(rig, tmp_path):
+    (tmp_path / "file").touch()
+    for url in (str(tmp_path / "file"), "nonsense://place"):
+        with pytest.raises(InputError, match=r"weights\.url: cannot"):
+            rig.start(random_weights(), url=url)
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://key:se/cret@bucket/a", "s3://token@bucket", "s3://bucket/a?sig=1", "cache::s3://k:s@bucket"]
+)
+def test_credentials_in_the_url_are_refused(url):
+    with pytest.raises(ValidationError, match="environment variables"):
+        WeightsConfig(url=url)
+
+
+def test_a_folder_is_relative_to_the_config_and_a_url_is_left_alone(tmp_path):
+    def resolved(url):
+        return WeightsConfig.model_validate({"url": url}, context={"base": tmp_path}).url
+
+    assert resolved("shared") == str(tmp_path / "shared")
+    for url in ("s3://bucket/a@b", "abfs://container@account/a", None):
+        assert resolved(url) == url
