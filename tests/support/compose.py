@@ -76,8 +76,8 @@ class LocalCompose:
         if client := shutil.which("redis-cli") or shutil.which("valkey-cli"):
             self._script("redis-cli", f'exec "{client}" -p {self.port} "$@"')
         else:
-            ping = f"import os, redis; redis.Redis('127.0.0.1', {self.port}, password=os.environ['REDISCLI_AUTH']).ping()"
-            self._script("redis-cli", f'"{sys.executable}" -c "{ping}" && echo PONG')
+            ping = f"import sys, redis; redis.Redis('127.0.0.1', {self.port}, password=sys.argv[1]).ping()"
+            self._script("redis-cli", f'"{sys.executable}" -c "{ping}" "$REDISCLI_AUTH" && echo PONG')
 
     def _script(self, name, line):
         (self.programs / name).write_text(f"#!/bin/sh\n{line}\n")
