@@ -13,6 +13,7 @@ from redis.exceptions import NoPermissionError, OutOfMemoryError, ReadOnlyError
 from redis.retry import Retry
 
 from .errors import InputError, RunError
+from .keys import Keys, lease_key
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -109,6 +110,11 @@ class Connection:
         if source not in self._scripts:
             self._scripts[source] = self._client.register_script(source)
         return self.call(lambda _: self._scripts[source](keys, args))
+
+    def live_run(self, name: str) -> Keys | None:
+        """The keys of the run whose learner holds the lease on this name."""
+        holder = self.call(lambda r: r.get(lease_key(name)))
+        return Keys(name, holder.decode().partition(" ")[0]) if holder else None
 
     def stop_waiting(self) -> None:
         """From now on, a call that Redis does not answer raises `Closed`."""

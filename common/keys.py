@@ -30,8 +30,21 @@ class Keys:
         return self._key("settings")
 
     @property
-    def outcome(self) -> str:
-        return self._key("outcome")
+    def settings_stamp(self) -> str:
+        """Changes when the settings do, and is cheap to poll."""
+        return self._key("settings-stamp")
+
+    @property
+    def finished(self) -> str:
+        return self._key("finished")
+
+    @property
+    def status(self) -> str:
+        return self._key("status")
+
+    @property
+    def seeds(self) -> str:
+        return self._key("seeds")
 
     @property
     def workers(self) -> str:
@@ -54,13 +67,13 @@ class Keys:
         return self._key("scored")
 
     @property
+    def streams(self) -> list[str]:
+        return [self.tasks, self.evaluation_tasks, self.rollouts, self.scored]
+
+    @property
     def places(self) -> str:
         """A hash from each task id to the stream entry that holds it now."""
         return self._key("places")
-
-    @property
-    def set_aside(self) -> str:
-        return self._key("set-aside")
 
     @property
     def submissions(self) -> str:

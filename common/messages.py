@@ -1,6 +1,8 @@
 """Everything that roles say to each other: versioned msgpack, validated on arrival."""
 
 from collections.abc import Callable
+from itertools import groupby
+from operator import itemgetter
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import msgpack
@@ -105,6 +107,16 @@ class Completion(Message):
             raise ValueError("a sampler log-prob is missing, not finite or above 0")
         return self
 
+    def followed_by(self, ending: "Completion") -> "Completion":
+        spans = [*self.spans, *ending.spans]
+        return Completion(
+            token_ids=np.concatenate([self.token_ids, ending.token_ids]),
+            log_probs=np.concatenate([self.log_probs, ending.log_probs]),
+            loss_mask=np.concatenate([self.loss_mask, ending.loss_mask]),
+            spans=[(version, sum(n for _, n in run)) for version, run in groupby(spans, itemgetter(0))],
+            finish_reason=ending.finish_reason,
+        )
+
 
 class Group(Message):
     """A task and its completions. On a task stream it has none yet, or unfinished ones."""
@@ -152,6 +164,8 @@ class Scores(Message):
 class Scored(Message):
     group: Group
     scores: Scores
+    scoring: str = ""
+    """`Config.scoring` of the worker that scored it."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -187,6 +201,36 @@ class Settings(Message):
     """The model's config and tokenizer, by file name. Never code."""
 
 
+class WorkerStatus(Message):
+    role: Literal["generator", "reward"]
+    host: str
+    pid: int
+    beat: int = 0
+    """Counts up while the worker lives, so that nobody compares clocks across machines."""
+    ready: bool = False
+    version: int | None = None
+    digest: str = ""
+    """Of a generator's weights, or of a reward worker's code."""
+    engine: str = ""
+    busy: int = 0
+    """Groups in hand."""
+    totals: dict[str, float] = Field(default_factory=dict)
+    """Counts and seconds since it joined."""
+
+
+class Submission(Message):
+    id: str
+    rows: list[tuple[str, dict[str, Any]]]
+    """Each row after its origin."""
+
+
+class Receipt(Message):
+    """The learner's answer to a submission, which it takes whole or not at all."""
+
+    refusal: str | None = None
+    full: bool = False
+
+
 M = TypeVar("M", bound=Message)
 
 
@@ -202,20 +246,20 @@ def _unpack_other(code: int, data: bytes) -> int:
     return int(data, 16)
 
 
-def encode(message: Message) -> bytes:
+def encode(message: Message, limit: int | None = MAX_MESSAGE_BYTES) -> bytes:
     kind = type(message).__name__
     data: bytes = msgpack.packb(
         [FORMAT, kind, message.model_dump()], default=_pack_other, unicode_errors="surrogatepass"
     )
-    if len(data) > MAX_MESSAGE_BYTES:
-        raise BadMessage(f"a {kind} of {len(data):,} bytes is over the limit of {MAX_MESSAGE_BYTES:,}")
+    if limit and len(data) > limit:
+        raise BadMessage(f"a {kind} of {len(data):,} bytes is over the limit of {limit:,}")
     return data
 
 
-def decode(data: bytes, *kinds: type[M]) -> M:
+def decode(data: bytes, *kinds: type[M], limit: int | None = MAX_MESSAGE_BYTES) -> M:
     """Read a message of one of these kinds, or raise `BadMessage`."""
-    if len(data) > MAX_MESSAGE_BYTES:
-        raise BadMessage(f"a message of {len(data):,} bytes is over the limit of {MAX_MESSAGE_BYTES:,}")
+    if limit and len(data) > limit:
+        raise BadMessage(f"a message of {len(data):,} bytes is over the limit of {limit:,}")
     try:
         version, name, fields = msgpack.unpackb(
             data, ext_hook=_unpack_other, strict_map_key=False, unicode_errors="surrogatepass"

@@ -1,11 +1,15 @@
 """The learner's hold on a run name in Redis, and the writes that check it."""
 
+import contextlib
+import threading
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import structlog
 
-from common.connection import Connection, Superseded
-from common.errors import InputError
+from common.connection import Closed, Connection, Superseded
+from common.errors import InputError, RunError
 from common.keys import Keys
 
 log = structlog.get_logger()
@@ -17,7 +21,8 @@ Command = tuple[str | bytes | int, ...]
 HOLD = """
 local holder = redis.call('GET', KEYS[1])
 if holder and holder ~= ARGV[1] then return false end
-if holder then redis.call('PEXPIRE', KEYS[1], ARGV[2]) else redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2]) end
+if holder then redis.call('PEXPIRE', KEYS[1], ARGV[2])
+else redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2]) end
 """
 
 _WRITE = """
@@ -38,6 +43,28 @@ class Lease:
         self.incarnation = incarnation
         self.seconds = seconds
 
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Hold the lease, however long a step or a load takes."""
+        done = threading.Event()
+
+        def renew() -> None:
+            with contextlib.suppress(Closed, RunError):  # the next write meets the same error, and reports it
+                while not done.wait(self.seconds / 4):
+                    self.write()
+
+        self.acquire()
+        renewing = threading.Thread(target=renew, daemon=True)
+        renewing.start()
+        try:
+            yield
+        finally:
+            done.set()
+            self.connection.stop_waiting()
+            renewing.join()
+            with contextlib.suppress(Closed, Superseded):
+                self.release()
+
     def acquire(self) -> None:
         """Take the lease, waiting out a dead learner's."""
         left = None
@@ -55,7 +82,7 @@ class Lease:
                 )
             time.sleep(0.2)
 
-    def run(self, script: str, keys: list[str], args: list[str | bytes | int]) -> object:
+    def run(self, script: str, keys: list[str], args: list[str | bytes | int]) -> Any:
         """Renew the lease and run a script, whose own keys start at 2 and arguments at 3."""
         holder = f"{self.keys.run_id} {self.incarnation}"
         result = self.connection.script(

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.pipeline import Project
 from tests.support.redis_server import RedisServer
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -40,3 +41,24 @@ def tiny_model(tmp_path_factory):
     from tests.support.models import make_tiny_model
 
     return make_tiny_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def small_alphabet_model(tmp_path_factory):
+    """So few tokens that random sampling finds the rewarded ones."""
+    from tests.support.models import DIGITS_AND_LETTERS, make_tiny_model
+
+    return make_tiny_model(tmp_path_factory.mktemp("small-alphabet"), chat=False, alphabet=DIGITS_AND_LETTERS)
+
+
+@pytest.fixture
+def project(tmp_path, small_alphabet_model):
+    project = Project(tmp_path, small_alphabet_model)
+    yield project
+    project.close()
+
+
+@pytest.fixture
+def pipeline(project, redis_server):
+    """A project with a Redis for roles that are started one by one."""
+    return project.use_redis(redis_server)

@@ -30,12 +30,20 @@ class LearnerConfig(Section):
     """Tokens in one forward pass. It sets the memory needed and leaves the gradient as it is."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass: less memory, more time."""
+    devices: int = Field(1, ge=1)
+    """Ranks that the learner starts, each with its own GPU. Under `torchrun`, its count applies."""
+    sharding: Literal["ddp", "fsdp"] = "ddp"
+    """With several ranks: `ddp` gives each the whole model, `fsdp` a shard of it and of the optimiser."""
     checkpoint_every: int = Field(50, ge=1)
     """Steps between checkpoints."""
     checkpoint_every_s: float = Field(1800, gt=0)
     """The longest time between checkpoints."""
     keep_checkpoints: int = Field(2, ge=1)
     """Checkpoints kept. A damaged one falls back to the one before."""
+    keep_model_every: int | None = Field(None, ge=1)
+    """Steps between loadable models kept in `models/`."""
+    keep_best_model: bool = False
+    """Keep the model with the best score on the first held-out set in `models/best`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

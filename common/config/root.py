@@ -1,11 +1,12 @@
 """The whole config, and the checks that span its sections."""
 
+import hashlib
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from .algorithm import AlgorithmConfig
+from .algorithm import AlgorithmConfig, check_algorithm
 from .data import DataConfig
 from .evaluation import EvaluationConfig
 from .fields import Section
@@ -14,6 +15,7 @@ from .learner import LearnerConfig
 from .model import ModelConfig
 from .rewards import RewardConfig
 from .run import RunConfig, SamplingConfig
+from .weights import WeightsConfig
 
 
 class Config(Section):
@@ -26,6 +28,7 @@ class Config(Section):
     learner: LearnerConfig = LearnerConfig()
     generator: GeneratorConfig = GeneratorConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
+    weights: WeightsConfig = WeightsConfig()
 
     @model_validator(mode="before")
     @classmethod
@@ -42,7 +45,25 @@ class Config(Section):
             raise ValueError(f"two rewards are called '{twice[0]}'; give one of them another name")
         if not (self.data.train or self.data.submitted or self.learner.steps == 0):
             raise ValueError("there is nothing to train on: set data.train, or data.submitted")
+        if self.learner.keep_best_model and not self.data.eval:
+            raise ValueError("learner.keep_best_model needs a held-out set: set data.eval")
+        correct = self.evaluation.correct_reward
+        if correct is not None and correct.partition("/")[0] not in labels:
+            raise ValueError(f"evaluation.correct_reward names '{correct}', which is not among the rewards")
+        if self.learner.steps != 0:
+            check_algorithm(self.algorithm, self.sampling, self.learner, self.rewards)
         return self
+
+    @property
+    def scoring(self) -> str:
+        """A digest of the settings that decide a group's scores."""
+        jepo = self.algorithm.jepo
+        deciding = (
+            [(reward.use, reward.label, reward.args) for reward in self.rewards],
+            jepo.marker,
+            jepo.split,
+        )
+        return hashlib.sha256(repr(deciding).encode()).hexdigest()[:16]
 
     @property
     def reward_weights(self) -> dict[str, float]:

@@ -21,6 +21,10 @@ class RunConfig(Section):
     """Seeds the data order, new weights and the generators."""
     samples_per_step: int = Field(2, ge=0)
     """Groups of each step that are kept in `samples.jsonl`."""
+    branch_from: Location | None = None
+    """A checkpoint of another run, whose weights and optimiser this run starts from."""
+    max_restarts: int = Field(5, ge=0)
+    """Times within ten minutes that `rollstream run` restarts a crashed role."""
     worker_timeout_s: float = Field(30, ge=1)
     """Silence after which a worker counts as dead and its work goes to another."""
     lease_s: float = Field(15, ge=1)

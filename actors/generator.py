@@ -1,0 +1,136 @@
+"""The generator: tasks and weights in, rollouts out."""
+
+import asyncio
+import time
+import traceback
+
+import numpy as np
+import structlog
+
+from actors.engines import start_engine
+from actors.engines.interface import Engine, EngineStart
+from actors.gpu_claim import claim_gpus
+from actors.host_copy import HostCopy
+from actors.scratch import model_folder
+from actors.worker import Member
+from common.errors import RunError
+from common.messages import Completion, Group, Task
+from common.streams import Claim
+
+log = structlog.get_logger()
+
+_UNBEGUN = Completion.model_validate(
+    {"token_ids": [], "log_probs": [], "loss_mask": [], "spans": [], "finish_reason": "abort"}
+)
+
+
+async def generate(member: Member) -> None:
+    settings = member.settings
+    await asyncio.to_thread(claim_gpus, int(settings.config.generator.vllm.get("tensor_parallel_size", 1)))
+    with model_folder(settings.files) as folder:
+        weights = HostCopy(member.connection, member.keys, settings, folder, member.leaving)
+        try:
+            while not await asyncio.to_thread(weights.catch_up):
+                if member.leaving.is_set():
+                    return
+            assert weights.version is not None
+            seed = await asyncio.to_thread(_own_seed, member, weights.version)
+            engine = await start_engine(EngineStart(settings, folder, weights.version, seed))
+            try:
+                await Generator(member, engine, weights).run()
+            finally:
+                await engine.close()
+        finally:
+            weights.close()
+
+
+def _own_seed(member: Member, version: int) -> int:
+    # The version keeps seeds apart when Redis has lost the count.
+    number = member.connection.call(lambda r: r.incr(member.keys.seeds))
+    return int(
+        np.random.SeedSequence([member.settings.config.run.seed, version, number]).generate_state(1)[0]
+    )
+
+
+class Generator:
+    def __init__(self, member: Member, engine: Engine, weights: HostCopy) -> None:
+        self._member, self._engine, self._weights = member, engine, weights
+        self._config = member.settings.config
+        self._completions = 0
+        self._swapped = asyncio.Condition()
+        member.status.update(
+            version=weights.version, digest=weights.digest, engine=f"{engine.name} on {engine.device}"
+        )
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._follow_weights())
+            await self._member.consume(self._room, self._sample_group)
+
+    def _room(self) -> int:
+        # One task per read, so that generators with room take turns.
+        wanted = self._completions + self._config.sampling.group_size
+        return int(self._member.busy == 0 or wanted <= self._engine.capacity)
+
+    async def _follow_weights(self) -> None:
+        member = self._member
+        while not member.leaving.is_set():
+            if await asyncio.to_thread(self._weights.catch_up):
+                assert self._weights.version is not None
+                began = time.monotonic()
+                await self._engine.swap(self._weights.version)
+                member.totals["paused_s"] += time.monotonic() - began
+                member.totals["swaps"] += 1
+                member.status.update(version=self._weights.version, digest=self._weights.digest)
+                log.debug("weights swapped", version=self._weights.version)
+                await self._wake()
+        await self._wake()
+        await self._engine.interrupt()
+
+    async def _wake(self) -> None:
+        async with self._swapped:
+            self._swapped.notify_all()
+
+    async def _sample_group(self, claim: Claim, group: Group) -> None:
+        member, task = self._member, group.task
+        log.debug("task taken", task_id=task.id, tokens=sum(len(c.token_ids) for c in group.completions))
+        self._completions += task.group_size
+        try:
+            async with self._swapped:
+                await self._swapped.wait_for(
+                    lambda: member.status["version"] >= task.version or member.leaving.is_set()
+                )
+            async with asyncio.timeout(self._config.generator.task_timeout_s):
+                completions = await self._complete(group)
+            group = Group(task=task, completions=completions, generator=member.name)
+        except RunError:
+            raise
+        except TimeoutError:
+            limit = (
+                f"not sampled within generator.task_timeout_s ({self._config.generator.task_timeout_s:g} s)"
+            )
+            return await member.set_aside(claim, "timeout", limit)
+        except Exception:
+            return await member.set_aside(claim, "sampling_failed", traceback.format_exc())
+        finally:
+            self._completions -= task.group_size
+        member.totals["groups"] += group.finished
+        log.debug("task sampled" if group.finished else "task handed back", task_id=task.id)
+        return await member.forward(claim, member.keys.rollouts if group.finished else claim.stream, group)
+
+    async def _complete(self, group: Group) -> list[Completion]:
+        if not any(len(completion.token_ids) for completion in group.completions):
+            return await self._sample(group.task, _UNBEGUN, group.task.group_size)
+        continued = await asyncio.gather(*(self._sample(group.task, begun, 1) for begun in group.completions))
+        return [completion for (completion,) in continued]
+
+    async def _sample(self, task: Task, begun: Completion, n: int) -> list[Completion]:
+        left = task.max_new_tokens - len(begun.token_ids)
+        if begun.finish_reason != "abort" or self._member.leaving.is_set():
+            return [begun] * n
+        if left < 1:
+            return [begun.model_copy(update={"finish_reason": "length"})] * n
+        prompt = np.concatenate([task.prompt.token_ids, begun.token_ids])
+        endings = await self._engine.sample(prompt, n, left, task.temperature)
+        self._member.totals["tokens"] += sum(len(ending.token_ids) for ending in endings)
+        return [begun.followed_by(ending) for ending in endings]

@@ -1,0 +1,212 @@
+"""What generators and reward workers share: finding a run, staying in it, and leaving."""
+
+import asyncio
+import os
+import secrets
+import signal
+import socket
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal
+
+import structlog
+
+from common.connection import Closed, Connection
+from common.errors import RunError
+from common.keys import Keys
+from common.logs import report_health
+from common.messages import BadMessage, Group, Message, Settings, WorkerStatus, decode, encode
+from common.streams import MAX_DELIVERIES, Claim, Consumer
+
+log = structlog.get_logger()
+
+Role = Literal["generator", "reward"]
+HAND_BACK_S = 20
+"""After SIGTERM, how long a worker goes on trying to reach Redis."""
+
+
+class Member:
+    """One worker's stay in one run, under one set of settings."""
+
+    def __init__(
+        self, connection: Connection, role: Role, keys: Keys, settings: Settings, stamp: bytes
+    ) -> None:
+        self.connection, self.role, self.keys, self.settings = connection, role, keys, settings
+        self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
+        self.status: dict[str, Any] = {}
+        """Fields of `WorkerStatus`, for the next heartbeat."""
+        self.totals: dict[str, float] = defaultdict(float)
+        self.leaving = threading.Event()
+        self.run_finished = False
+        self._stamp = stamp
+        self._timeout_s = settings.config.run.worker_timeout_s
+        streams = [keys.tasks, keys.evaluation_tasks] if role == "generator" else [keys.rollouts]
+        self._consumer = Consumer(connection, keys, streams, self.name, self._timeout_s)
+        self._jobs: set[asyncio.Task[None]] = set()
+
+    async def consume(
+        self, room: Callable[[], int], handle: Callable[[Claim, Group], Coroutine[Any, Any, None]]
+    ) -> None:
+        """Handle groups side by side, as many as there is room for, until it is time to leave."""
+        self.status["ready"] = True
+        log.info("ready", run=self.keys.name)
+        async with asyncio.TaskGroup() as jobs:
+            while not self.leaving.is_set():
+                if (count := room()) < 1:
+                    await asyncio.wait(self._jobs, timeout=0.05, return_when=asyncio.FIRST_COMPLETED)
+                    continue
+                for claim in await asyncio.to_thread(self._consumer.take, count):
+                    if group := await self._open(claim):
+                        job = jobs.create_task(handle(claim, group))
+                        self._jobs.add(job)
+                        job.add_done_callback(self._jobs.discard)
+                await asyncio.sleep(0)  # lets the new jobs begin, so that `room` counts them
+
+    @property
+    def busy(self) -> int:
+        return len(self._jobs)
+
+    async def _open(self, claim: Claim) -> Group | None:
+        if claim.deliveries > MAX_DELIVERIES:
+            error = f"{MAX_DELIVERIES} workers in turn took this task and fell silent"
+            await self.set_aside(claim, "workers_died", error)
+            return None
+        try:
+            group = decode(claim.data, Group)
+            if self.role == "reward" and not group.finished:
+                raise BadMessage("the group has unfinished completions")
+        except BadMessage as error:
+            await self.set_aside(claim, "bad_message", str(error))
+            return None
+        return group
+
+    async def forward(self, claim: Claim, stream: str, message: Message) -> None:
+        try:
+            await asyncio.to_thread(self._consumer.forward, claim, stream, message)
+        except BadMessage as error:
+            await self.set_aside(claim, "too_large", str(error))
+
+    async def set_aside(self, claim: Claim, reason: str, error: str) -> None:
+        await asyncio.to_thread(self._consumer.set_aside, claim, self.role, reason, error)
+
+    async def stay(self, work: Callable[["Member"], Coroutine[Any, Any, None]]) -> None:
+        """Do the work, with a heartbeat beside it."""
+        async with asyncio.TaskGroup() as tasks:
+            working = tasks.create_task(work(self))
+            beat = 0
+            while not working.done():
+                beat += 1
+                await asyncio.to_thread(self._heartbeat, self._status(beat))
+                await asyncio.wait([working], timeout=min(self._timeout_s / 4, 1))
+        await asyncio.to_thread(self.connection.call, lambda r: r.hdel(self.keys.workers, self.name))
+
+    def _status(self, beat: int) -> WorkerStatus:
+        return WorkerStatus(
+            role=self.role,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            beat=beat,
+            busy=self.busy,
+            totals=dict(self.totals),
+            **self.status,
+        )
+
+    def _heartbeat(self, status: WorkerStatus) -> None:
+        self._consumer.refresh()
+        finished, stamp = self.connection.call(lambda r: r.mget(self.keys.finished, self.keys.settings_stamp))
+        live = self.connection.live_run(self.keys.name)
+        if finished:
+            self.run_finished = True
+            self.leaving.set()
+        elif live not in (None, self.keys) or stamp not in (None, self._stamp):
+            self.leaving.set()
+        elif live:
+            self.connection.call(lambda r: r.hset(self.keys.workers, self.name, encode(status)))
+
+
+def _join(connection: Connection, role: Role, name: str) -> Member | None:
+    keys = connection.live_run(name)
+    if keys is None:
+        return None
+    data, stamp = connection.call(lambda r: r.mget(keys.settings, keys.settings_stamp))
+    if data is None or stamp is None:
+        return None
+    try:
+        return Member(connection, role, keys, decode(data, Settings), stamp)
+    except BadMessage as error:
+        raise RunError(
+            f"Cannot read the run's settings ({error}). Use the learner's Rollstream version."
+        ) from None
+
+
+class Worker:
+    """Serves the run of a given name until it finishes, through restarts of its learner."""
+
+    def __init__(self, connection: Connection, role: Role, run_name: str) -> None:
+        self._connection, self._role, self._run_name = connection, role, run_name
+        self._member: Member | None = None
+        self._stopped = False
+
+    def serve(self, work: Callable[[Member], Coroutine[Any, Any, None]]) -> None:
+        try:
+            asyncio.run(self._serve(work))
+        except BaseExceptionGroup as errors:
+            raise _first(errors) from None
+
+    async def _serve(self, work: Callable[[Member], Coroutine[Any, Any, None]]) -> None:
+        loop = asyncio.get_running_loop()
+        # Calls block while Redis is away, and must leave threads for the heartbeat and the engine.
+        loop.set_default_executor(ThreadPoolExecutor(256))
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._stop)
+        health = asyncio.create_task(_report_health())
+        try:
+            while member := await self._find_run():
+                await member.stay(work)
+                if member.run_finished:
+                    log.info(
+                        "the run is finished",
+                        version=member.status.get("version"),
+                        digest=member.status.get("digest"),
+                    )
+                    return
+        except* Closed:
+            pass
+        finally:
+            health.cancel()
+            self._connection.stop_waiting()
+            if self._member:
+                self._member.leaving.set()
+        raise RunError("Stopped by a signal.")
+
+    async def _find_run(self) -> Member | None:
+        self._member, told = None, False
+        while not self._stopped:
+            self._member = await asyncio.to_thread(_join, self._connection, self._role, self._run_name)
+            if self._member:
+                return None if self._stopped else self._member
+            if not told:
+                told = True
+                log.info("waiting for the learner", run=self._run_name, redis=self._connection.address)
+            await asyncio.sleep(0.2)
+        return None
+
+    def _stop(self) -> None:
+        self._stopped = True
+        if self._member:
+            self._member.leaving.set()
+        asyncio.get_running_loop().call_later(
+            HAND_BACK_S if self._member else 0, self._connection.stop_waiting
+        )
+
+
+async def _report_health() -> None:
+    while True:
+        report_health()
+        await asyncio.sleep(2)
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -1,0 +1,59 @@
+"""One pass over the held-out sets, through the same workers as training but outside the ledger."""
+
+import secrets
+from collections import Counter, deque
+
+from common.config import Config
+from common.messages import Group, Prompt, Scored, Task
+
+
+class Evaluation:
+    def __init__(
+        self, config: Config, prompts: dict[str, list[Prompt]], step: int, beside_training: bool
+    ) -> None:
+        self.step = step
+        self.waiting: dict[str, Group] = {}
+        self.done: dict[str, list[Scored]] = {name: [] for name in prompts}
+        self.failed: Counter[str] = Counter()
+        self._config = config
+        self._budget = config.evaluation.max_in_flight
+        if beside_training:
+            self._budget = min(self._budget, config.learner.groups_per_step)
+        self._todo = deque((name, prompt, 0) for name, rows in prompts.items() for prompt in rows)
+
+    @property
+    def finished(self) -> bool:
+        return not self._todo and not self.waiting
+
+    def issue(self, version: int) -> list[Group]:
+        groups = []
+        while self._todo and len(self.waiting) < self._budget:
+            group = Group(task=self._task(*self._todo.popleft(), version))
+            self.waiting[group.task.id] = group
+            groups.append(group)
+        return groups
+
+    def _task(self, name: str, prompt: Prompt, attempt: int, version: int) -> Task:
+        own, shared, training = self._config.data.eval[name], self._config.evaluation, self._config.sampling
+        return Task(
+            id=f"eval-{secrets.token_hex(8)}",
+            prompt=prompt,
+            version=version,
+            group_size=own.group_size or shared.group_size,
+            max_new_tokens=own.max_new_tokens or training.max_new_tokens,
+            temperature=next(
+                t for t in (own.temperature, shared.temperature, training.temperature) if t is not None
+            ),
+            held_out=name,
+            attempt=attempt,
+        )
+
+    def receive(self, scored: Scored) -> None:
+        self.done[str(self.waiting.pop(scored.group.task.id).task.held_out)].append(scored)
+
+    def drop(self, task_id: str) -> None:
+        task = self.waiting.pop(task_id).task
+        if task.attempt == 0:
+            self._todo.append((str(task.held_out), task.prompt, 1))
+        else:
+            self.failed[str(task.held_out)] += 1

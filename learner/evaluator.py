@@ -1,0 +1,127 @@
+"""When the held-out sets are evaluated, and what is kept of the results."""
+
+import shutil
+
+import structlog
+
+from common.config import Config
+from common.messages import Prompt
+from learner.evaluation import Evaluation
+from learner.files import replace_folder
+from learner.held_out_scores import held_out_scores, prompt_rewards, reward_change
+from learner.ledger import Evaluated
+from learner.run_folder import RunFolder
+from learner.state import State
+from learner.trainer import Trainer
+
+log = structlog.get_logger()
+
+
+class Evaluator:
+    """For the main thread."""
+
+    def __init__(
+        self,
+        config: Config,
+        prompts: dict[str, list[Prompt]],
+        state: State,
+        trainer: Trainer,
+        folder: RunFolder,
+    ) -> None:
+        self._config, self._prompts, self._state = config, prompts, state
+        self._trainer, self._folder = trainer, folder
+        self._candidate = folder.models / ".candidate"
+
+    def before_training(self) -> dict[str, float]:
+        """Metrics of version 0, for the first step's line."""
+        ledger = self._state.ledger
+        if not self._prompts or ledger.version > 0:
+            return {}
+        if "before" not in ledger.evaluations:
+            self._evaluate_now("before")
+        return ledger.evaluations["before"].metrics
+
+    def after_training(self) -> dict[str, float]:
+        ledger = self._state.ledger
+        if not self._prompts or ledger.version == 0:
+            return {}
+        if self._state.evaluation:
+            self._wait()
+            self.collect()
+        if "after" not in ledger.evaluations or ledger.evaluations["after"].step != ledger.version:
+            self._evaluate_now("after")
+        return ledger.evaluations["after"].metrics
+
+    def begin_if_due(self) -> None:
+        every, version = self._config.evaluation.every, self._state.ledger.version
+        if self._prompts and every and version % every == 0 and version != self._config.learner.steps:
+            if self._state.evaluation:
+                log.warning("evaluation skipped: the last one is still running", step=version)
+            else:
+                self._begin(beside_training=True)
+
+    def _evaluate_now(self, label: str) -> None:
+        # No version is published meanwhile, so exactly this one samples every token.
+        self._begin(beside_training=False)
+        self._wait()
+        self.collect(label)
+
+    def _begin(self, beside_training: bool) -> None:
+        state = self._state
+        with state.changed:
+            state.evaluation = Evaluation(self._config, self._prompts, state.ledger.version, beside_training)
+            state.changed.notify_all()
+        log.info("evaluating", step=state.ledger.version, prompts=sum(map(len, self._prompts.values())))
+        if self._config.learner.keep_best_model:
+            self._trainer.save_model(self._candidate)
+
+    def _wait(self) -> None:
+        self._state.wait_for(lambda: (self._state.evaluation and self._state.evaluation.finished) or None)
+
+    def collect(self, label: str = "during") -> dict[str, float]:
+        """The metrics of the evaluation that has just finished, if one has."""
+        with self._state.changed:
+            evaluation = self._state.evaluation
+            if evaluation is None or not evaluation.finished:
+                return {}
+            self._state.evaluation = None
+        result = self._result(evaluation, label)
+        self._keep_if_best(result)
+        if label != "during":
+            self._state.commit(result)
+        headline = ("reward", "pass@1", "jepo/bound")
+        shown = {
+            f"{name}/{key}": result.metrics[f"eval/{name}/{key}"]
+            for name in self._prompts
+            for key in headline
+            if f"eval/{name}/{key}" in result.metrics
+        }
+        log.info("evaluated", step=result.step, **shown)
+        return result.metrics
+
+    def _result(self, evaluation: Evaluation, label: str) -> Evaluated:
+        before = self._state.ledger.evaluations.get("before")
+        metrics, rewards = {}, {}
+        for name, groups in evaluation.done.items():
+            rewards[name] = prompt_rewards(groups, self._trainer.algorithm.total_rewards)
+            scores = held_out_scores(groups, rewards[name], self._config) | self._trainer.held_out_metrics(
+                groups
+            )
+            scores |= {"step": evaluation.step, "failed_prompts": evaluation.failed[name]}
+            if before:
+                scores |= reward_change(before.prompt_rewards.get(name, {}), rewards[name])
+            metrics |= {f"eval/{name}/{key}": value for key, value in scores.items()}
+        return Evaluated(label=label, step=evaluation.step, metrics=metrics, prompt_rewards=rewards)
+
+    def _keep_if_best(self, result: Evaluated) -> None:
+        if not self._config.learner.keep_best_model:
+            return
+        first = next(iter(self._prompts))
+        key = next(
+            (k for k in (f"eval/{first}/reward", f"eval/{first}/jepo/bound") if k in result.metrics), ""
+        )
+        best = self._state.ledger.evaluations.get("best")
+        if key and (best is None or result.metrics[key] > best.metrics.get(key, -float("inf"))):
+            replace_folder(self._candidate, self._folder.models / "best")
+            self._state.commit(result.model_copy(update={"label": "best"}))
+        shutil.rmtree(self._candidate, ignore_errors=True)

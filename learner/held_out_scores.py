@@ -1,0 +1,106 @@
+"""From the scored groups of a held-out set to figures with confidence intervals.
+
+Prompts are the independent units: completions of one prompt are averaged first.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
+
+import numpy as np
+
+from common.config import Config
+from common.messages import Scored
+
+_Z_95 = 1.959964
+_RESAMPLES = 2000
+
+
+def pass_at_k(n: int, right: int, k: int) -> float:
+    """The chance that k of n completions, drawn without replacement, include a right one."""
+    return 1 - math.comb(n - right, k) / math.comb(n, k)
+
+
+def wilson_interval(share: float, n: int) -> tuple[float, float]:
+    """95%. Exact in spirit for 0/1 values, and on the wide side for any others between 0 and 1."""
+    spread = _Z_95**2 / n
+    half = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
+    return (share + spread / 2 - half) / (1 + spread), (share + spread / 2 + half) / (1 + spread)
+
+
+def bootstrap_interval(values: Sequence[float]) -> tuple[float, float]:
+    """The 95% percentile interval of the mean."""
+    random, sample = np.random.default_rng(0), np.sort(values)
+    means = [random.choice(sample, len(sample)).mean() for _ in range(_RESAMPLES)]
+    low, high = np.quantile(means, [0.025, 0.975])
+    return float(low), float(high)
+
+
+def _with_interval(name: str, value: float, interval: tuple[float, float]) -> dict[str, float]:
+    return {name: value, f"{name}/low": interval[0], f"{name}/high": interval[1]}
+
+
+def _scored(values: Iterable[float | None]) -> list[float]:
+    return [value for value in values if value is not None]
+
+
+def prompt_rewards(
+    groups: Sequence[Scored], totals: Callable[[Scored], list[float | None]]
+) -> dict[str, float]:
+    """Mean reward by a digest of the prompt."""
+    return {
+        hashlib.sha256(scored.group.task.prompt.token_ids.tobytes()).hexdigest()[:16]: fmean(values)
+        for scored in groups
+        if (values := _scored(totals(scored)))
+    }
+
+
+def held_out_scores(groups: Sequence[Scored], rewards: dict[str, float], config: Config) -> dict[str, float]:
+    scores: dict[str, float] = {"prompts": len(groups)}
+    if not groups:
+        return scores
+    completions = [completion for scored in groups for completion in scored.group.completions]
+    versions = [version for completion in completions for version, _ in completion.spans]
+    scores |= {
+        "version_min": min(versions),
+        "version_max": max(versions),
+        "completions/mean_length": fmean(len(completion.token_ids) for completion in completions),
+        "completions/clipped_ratio": fmean(
+            completion.finish_reason == "length" for completion in completions
+        ),
+    }
+    if config.rewards:
+        scores["unscored_prompts"] = len(groups) - len(rewards)
+    if values := list(rewards.values()):
+        scores |= _with_interval("reward", fmean(values), bootstrap_interval(values))
+    for name in sorted({name for scored in groups for name in scored.scores.rewards}):
+        if by_prompt := _values_by_prompt(groups, name):
+            scores[f"rewards/{name}/mean"] = fmean(map(fmean, by_prompt))
+    return scores | _pass_rates(groups, config)
+
+
+def _values_by_prompt(groups: Sequence[Scored], name: str) -> list[list[float]]:
+    return [values for scored in groups if (values := _scored(scored.scores.rewards.get(name, [])))]
+
+
+def _pass_rates(groups: Sequence[Scored], config: Config) -> dict[str, float]:
+    name = config.evaluation.correct_reward or next((reward.label for reward in config.rewards), "")
+    counts = [
+        (len(values), sum(value >= config.evaluation.correct_at for value in values))
+        for values in _values_by_prompt(groups, name)
+    ]
+    size = groups[0].group.task.group_size
+    scores: dict[str, float] = {}
+    for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
+        if chances := [pass_at_k(n, right, k) for n, right in counts if n >= k]:
+            scores |= _with_interval(
+                f"pass@{k}", fmean(chances), wilson_interval(fmean(chances), len(chances))
+            )
+    return scores
+
+
+def reward_change(before: dict[str, float], after: dict[str, float]) -> dict[str, float]:
+    """The mean change over the prompts that both evaluations scored."""
+    changes = [after[prompt] - reward for prompt, reward in before.items() if prompt in after]
+    return _with_interval("reward_change", fmean(changes), bootstrap_interval(changes)) if changes else {}

@@ -1,0 +1,154 @@
+"""The learner's main loop. Receiving, issuing and publishing run in threads beside it."""
+
+import time
+from dataclasses import dataclass, field
+
+import structlog
+from safetensors import SafetensorError
+
+from common.config import Config
+from common.messages import Scored
+from learner.checkpoints import Checkpoints
+from learner.data import TrainingData
+from learner.evaluator import Evaluator
+from learner.ledger import Stepped
+from learner.model_info import ModelInfo
+from learner.problems import Problems
+from learner.publisher import Publisher
+from learner.records import progress_metrics, sample_records, timing_metrics
+from learner.run_folder import RunFolder
+from learner.state import State, Stopped
+from learner.trainer import Trainer
+
+log = structlog.get_logger()
+
+
+@dataclass
+class Loop:
+    config: Config
+    info: ModelInfo
+    data: TrainingData
+    folder: RunFolder
+    checkpoints: Checkpoints
+    state: State
+    trainer: Trainer
+    publisher: Publisher
+    evaluator: Evaluator
+    problems: Problems
+    _checkpointed: float = field(default_factory=time.monotonic)
+    _last_step: float = 0
+
+    def run(self) -> None:
+        try:
+            evaluated = self.evaluator.before_training()
+            self._last_step = time.monotonic()
+            while batch := self._wait_for_batch():
+                self._step(batch, evaluated)
+                self.publisher.publish(self.state.ledger.version, self.trainer.sampler_tensors())
+                self._keep_what_is_due()
+                self.evaluator.begin_if_due()
+                evaluated = {}
+            self._checkpoint()
+            self.folder.amend_last_step(self.evaluator.after_training())
+        except Stopped:
+            self._checkpoint()
+            raise
+
+    def _wait_for_batch(self) -> list[Scored]:
+        """Empty when training is over."""
+        state, steps = self.state, self.config.learner.steps
+
+        def take() -> list[Scored] | None:
+            if steps is not None and state.ledger.version >= steps:
+                return []
+            batch = state.ledger.next_batch(more_prompts=not state.data_ended)
+            if not batch and self.config.data.submitted:
+                return None
+            state.running_batch = len(batch) if batch else None
+            return batch
+
+        return state.wait_for(take)
+
+    def _step(self, groups: list[Scored], evaluated: dict[str, float]) -> None:
+        ledger, began = self.state.ledger, time.monotonic()
+        step, (batch, without_signal) = ledger.version + 1, self._with_and_without_signal(groups)
+        evaluated = evaluated | self.evaluator.collect()
+        result = self.trainer.train(batch, ledger.version)
+        kept = batch[: self.config.run.samples_per_step]
+        with self.state.changed:
+            metrics = progress_metrics(ledger, batch) | self.problems.counts
+            metrics |= self.trainer.algorithm.sample_metrics([*groups, *ledger.filtered]) | result.metrics
+            metrics |= {"epoch": self.data.epoch} | {
+                f"data/skipped/{k}": n for k, n in self.data.skipped.items()
+            }
+            last, self._last_step = self._last_step, time.monotonic()
+            timings = self.trainer.policy.take_timings()
+            metrics |= timing_metrics(timings, began - last, self._last_step - last, metrics["batch/tokens"])
+            metrics |= self.publisher.take_metrics() | evaluated
+            metrics["skipped_updates"] = ledger.skipped_updates + result.skipped_updates
+            # The step counts once the journal has it. A restart cuts off lines that came before a crash.
+            samples = sample_records(step, kept, result.advantages, self.info.tokenizer)
+            self.folder.append_step({"step": step, "time": time.time(), **metrics}, samples)
+            trained = [scored.group.task.id for scored in batch]
+            self.state.commit(
+                Stepped(
+                    trained=trained, without_signal=without_signal, skipped_updates=result.skipped_updates
+                )
+            )
+            self.state.running_batch = None
+        log.debug(
+            "tasks trained", step=step, task_ids=trained, origins=[s.group.task.prompt.origin for s in batch]
+        )
+        shown = {
+            "reward": "reward",
+            "bound": "jepo/bound",
+            "staleness": "sample/staleness_max",
+            "seconds": "step_time",
+        }
+        log.info(
+            "step",
+            step=step,
+            steps=self._planned_steps(),
+            **{k: metrics[v] for k, v in shown.items() if v in metrics},
+        )
+
+    def _with_and_without_signal(self, groups: list[Scored]) -> tuple[list[Scored], list[str]]:
+        if not self.config.algorithm.dynamic_sampling:
+            return groups, []
+        idle = [scored.group.task.id for scored in groups if not self.trainer.algorithm.has_signal(scored)]
+        if idle:
+            log.warning("dynamic sampling found too few groups with signal", found=len(groups) - len(idle))
+        return [scored for scored in groups if scored.group.task.id not in idle], idle
+
+    def _planned_steps(self) -> int | None:
+        learner, epochs = self.config.learner, self.config.epochs
+        ends = epochs is not None and not self.config.data.submitted
+        by_data = -(-self.data.rows * (epochs or 0) // learner.groups_per_step) if ends else None
+        return min((steps for steps in (learner.steps, by_data) if steps is not None), default=None)
+
+    def _keep_what_is_due(self) -> None:
+        learner, version = self.config.learner, self.state.ledger.version
+        if (
+            version % learner.checkpoint_every == 0
+            or time.monotonic() - self._checkpointed > learner.checkpoint_every_s
+        ):
+            self._checkpoint()
+        if learner.keep_model_every and version % learner.keep_model_every == 0:
+            self.trainer.save_model(self.folder.models / f"step-{version:08d}")
+
+    def _checkpoint(self) -> None:
+        version, self._checkpointed = self.state.ledger.version, time.monotonic()
+        if version == 0 or version in self.checkpoints.versions():
+            return
+        try:
+            # The segment comes first: a checkpoint without one could not be resumed from.
+            with self.state.changed:
+                self.state.journal.begin_segment(self.state.ledger)
+            self.checkpoints.save(self.trainer, self.config, version)
+        except (OSError, SafetensorError) as error:
+            log.error(
+                "checkpoint not written; the last one and the journal still hold the run", error=str(error)
+            )
+            return
+        self.state.journal.trim(before=self.checkpoints.rotate(self.config.learner.keep_checkpoints))
+        log.info("checkpoint written", step=version)

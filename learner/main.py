@@ -1,0 +1,219 @@
+"""Starting the learner, wiring its parts together, and ending it."""
+
+import contextlib
+import errno
+import secrets
+import signal
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from common.config import Config, load_config
+from common.connection import Closed, Connection
+from common.errors import RunError
+from common.keys import Keys
+from common.messages import Prompt, Settings
+from learner.checkpoints import Checkpoints
+from learner.data import TrainingData, read_held_out
+from learner.dispatcher import Dispatcher
+from learner.evaluator import Evaluator
+from learner.journal import Journal
+from learner.lease import Lease
+from learner.ledger import Configured
+from learner.loop import Loop
+from learner.model_info import ModelInfo, load_model_info
+from learner.monitor import Monitor
+from learner.problems import Problems
+from learner.publisher import Publisher
+from learner.receiver import Receiver
+from learner.recovery import changes, recover, refuse_fixed_changes
+from learner.roster import Roster
+from learner.run_folder import RunFolder
+from learner.state import State, Stopped
+from learner.submissions import Submissions
+from learner.trainer import Trainer
+
+log = structlog.get_logger()
+
+_REDIS_PATIENCE_S = 5
+"""After a signal, how long the learner still waits for a Redis that is away."""
+
+
+def follow(config: Config) -> None:
+    """Run a rank other than 0, which ends when rank 0 does."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)  # rank 0 needs every rank for its last checkpoint
+    Trainer(config, load_model_info(config.model)).follow()
+
+
+def learn(config: Config, connection: Connection) -> None:
+    try:
+        with contextlib.ExitStack() as stack:
+            _Learner(config, connection, stack).run()
+    except (Stopped, Closed):
+        raise RunError("Stopped by a signal. The same command resumes the run.") from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise RunError(
+            f"The disk of {config.run.dir} is full. Free some space; the same command resumes."
+        ) from None
+
+
+class _Learner:
+    def __init__(self, config: Config, connection: Connection, stack: contextlib.ExitStack) -> None:
+        self.config, self.connection, self.stack = config, connection, stack
+        self.info = load_model_info(config.model)
+        self.data = TrainingData(config, self.info)
+        self.held_out = _read_held_out(config, self.info)
+        self.folder = stack.enter_context(contextlib.closing(RunFolder(Path(config.run.dir))))
+        self.checkpoints = Checkpoints(self.folder.checkpoints)
+        journal = Journal(self.folder.journal)
+        stack.callback(_close_journal, journal)
+        if journal.segments() and (self.folder.path / "config.yaml").exists():
+            refuse_fixed_changes(load_config(self.folder.path / "config.yaml"), config)
+        self.lease = Lease(
+            connection, Keys(config.run.name, self.folder.run_id), secrets.token_hex(4), config.run.lease_s
+        )
+        stack.enter_context(self.lease.held())
+        self.trainer = Trainer(config, self.info)
+        self.state = State(recover(config, self.trainer, journal, self.checkpoints), journal)
+        self._adopt_settings()
+
+    def _adopt_settings(self) -> None:
+        ledger = self.state.ledger
+        refuse_fixed_changes(ledger.config, self.config)
+        if ledger.data_position is not None:
+            self.data.seek(ledger.data_position)
+        self.folder.cut_back(ledger.version)
+        if changed := changes(ledger.config, self.config):
+            for key, (old, new) in changed.items():
+                log.info("setting changed", key=key, old=old, new=new, step=ledger.version)
+            self.folder.record_changes(ledger.version, changed)
+        if ledger.config != self.config:
+            self.state.commit(Configured(config=self.config))
+            self.trainer.configure(self.config)
+        self.folder.write_config(self.config)
+        self.trainer.policy.take_timings()  # the replay is no part of the next step
+
+    def run(self) -> None:
+        config, state, lease, trainer = self.config, self.state, self.lease, self.trainer
+        problems, roster = Problems(), Roster(lease, config.run.worker_timeout_s)
+        monitor = Monitor(lease, state, self.folder, roster, problems)
+        dispatcher = Dispatcher(lease, state, self.data, self._settings())
+        vocabulary = self.info.config.get_text_config().vocab_size
+        evaluator = Evaluator(config, self.held_out, state, trainer, self.folder)
+        publisher = Publisher(lease, config, state.ledger.version, trainer.sampler_tensors(frozen=True))
+        trainer.policy.before_update = publisher.wait_until_read
+        loop = Loop(
+            config,
+            self.info,
+            self.data,
+            self.folder,
+            self.checkpoints,
+            state,
+            trainer,
+            publisher,
+            evaluator,
+            problems,
+        )
+        try:
+            dispatcher.open_run()
+            self._stop_on_signals()
+            monitor.report()
+            state.repeat(dispatcher.dispatch)
+            state.repeat(Receiver(lease, state, trainer.algorithm, vocabulary, problems).receive)
+            state.repeat(Submissions(lease, state, self.data).answer)
+            state.repeat(monitor.report, pause_s=1)
+            state.repeat(monitor.share, pause_s=0.5)
+            state.repeat(publisher.check, pause_s=0.5)
+            log.info("ready", run=config.run.name, dir=config.run.dir, step=state.ledger.version)
+            loop.run()
+            self._save_model()
+            self._wait_for_generators(roster, publisher)
+        except BaseException as error:
+            self.connection.stop_waiting()
+            state.close()
+            stopped = isinstance(error, Stopped | Closed)
+            with contextlib.suppress(OSError):
+                monitor.report("stopped" if stopped else "failed", None if stopped else str(error))
+                self._write_summary(finished=False)
+            if isinstance(error, Stopped):
+                trainer.dismiss()
+            raise
+        finally:
+            publisher.close()
+        state.close()
+        trainer.dismiss()
+        self._write_summary(finished=True)
+        monitor.report("finished")
+        dispatcher.finish_run()
+        log.info("finished", step=state.ledger.version, digest=publisher.digest)
+
+    def _settings(self) -> Settings:
+        wanted = self.config.data.max_prompt_tokens + self.config.longest_completion
+        return Settings(
+            config=self.config,
+            dtype=self.trainer.policy.dtype,
+            context_length=min(wanted, self.info.context_length or wanted),
+            stop_ids=self.info.stop_ids,
+            files=self.info.files(),
+        )
+
+    def _stop_on_signals(self) -> None:
+        def stop(*_: object) -> None:
+            self.state.stop_requested = True
+            timer = threading.Timer(_REDIS_PATIENCE_S, self.connection.stop_waiting)
+            timer.daemon = True
+            timer.start()
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, stop)
+
+    def _save_model(self) -> None:
+        version, summary = self.state.ledger.version, self.folder.read_json("summary.json")
+        saved = summary.get("finished") and summary.get("steps") == version and self.folder.model.exists()
+        if version and not saved:
+            self.trainer.save_model(self.folder.model, self.folder.adapter)
+
+    def _wait_for_generators(self, roster: Roster, publisher: Publisher) -> None:
+        """The last proof that the weights reach the samplers. A dead generator leaves the roster in time."""
+        deadline = time.monotonic() + self.config.run.worker_timeout_s
+
+        def caught_up() -> bool | None:
+            digests = {w.status.digest for w in roster.workers("generator").values() if w.status.ready}
+            published = publisher.version == self.state.ledger.version
+            return (published and digests <= {publisher.digest}) or time.monotonic() > deadline or None
+
+        self.state.wait_for(caught_up)
+
+    def _write_summary(self, finished: bool) -> None:
+        ledger = self.state.ledger
+        summary: dict[str, Any] = {
+            "finished": finished,
+            "steps": ledger.version,
+            "ledger": ledger.counts(),
+            "abandoned_prompts": ledger.abandoned_prompts,
+            "waiting_prompts": len(ledger.submitted) + len(ledger.retries),
+            "skipped_rows": self.data.skipped,
+            "skipped_updates": ledger.skipped_updates,
+            "evaluation": {label: {"step": e.step, **e.metrics} for label, e in ledger.evaluations.items()},
+        }
+        self.folder.write_json("summary.json", summary)
+
+
+def _close_journal(journal: Journal) -> None:
+    with contextlib.suppress(OSError):  # only after a failed write is there anything left to flush
+        journal.close()
+
+
+def _read_held_out(config: Config, info: ModelInfo) -> dict[str, list[Prompt]]:
+    sets = {}
+    for name in config.data.eval:
+        sets[name], skipped = read_held_out(config, info, name)
+        if skipped:
+            log.warning("held-out rows skipped", held_out=name, **skipped)
+    return sets

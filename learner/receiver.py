@@ -1,0 +1,142 @@
+"""Taking scored groups in: checked, journalled, and only then acknowledged."""
+
+from collections import Counter
+
+import structlog
+
+from common.errors import RunError
+from common.messages import BadMessage, Failure, Scored, Task, decode
+from common.streams import GROUP, Claim, Consumer
+from learner.algorithms import Algorithm
+from learner.lease import Command, Lease
+from learner.ledger import Arrived, Dropped, Event, Filtered
+from learner.problems import Problems
+from learner.state import State
+
+log = structlog.get_logger()
+
+
+class Receiver:
+    def __init__(
+        self, lease: Lease, state: State, algorithm: Algorithm, vocabulary: int, problems: Problems
+    ) -> None:
+        self._lease, self._keys, self._state = lease, lease.keys, state
+        self._algorithm, self._vocabulary, self._problems = algorithm, vocabulary, problems
+        self._config = state.ledger.config
+        self._scoring = self._config.scoring
+        # The only reader of this stream, so whatever is pending and not in hand is its own at once.
+        self._consumer = Consumer(lease.connection, self._keys, [self._keys.scored], "learner", timeout_s=0)
+        self._failures_in_a_row = 0
+        self._reward_errors_in_a_row: Counter[str] = Counter()
+        self.duplicates = 0
+
+    def receive(self) -> None:
+        claims = self._consumer.take(64)
+        messages = [(claim, self._open(claim)) for claim in claims]
+        done, rescore = [], []
+        with self._state.changed:
+            waiting = self._state.waiting() if claims else {}
+            events: list[Event] = []
+            for claim, message in messages:
+                if isinstance(message, Scored) and message.scoring != self._scoring:
+                    rescore.append((claim, message.group))
+                    continue
+                group = waiting.pop(claim.task_id, None)
+                events += self._take_in(group.task if group else None, message, events)
+                done.append(claim)
+            if events:
+                self._state.commit(*events)
+            elif claims:
+                self._state.changed.notify_all()
+        for claim, group in rescore:
+            self._consumer.forward(claim, self._keys.rollouts, group)
+        self._acknowledge(done)
+
+    def _open(self, claim: Claim) -> Scored | Failure:
+        try:
+            message: Scored | Failure = decode(claim.data, Scored, Failure)  # type: ignore[assignment]
+        except BadMessage as error:
+            return Failure(task_id=claim.task_id, role="learner", reason="bad_message", error=str(error))
+        return message
+
+    def _take_in(self, task: Task | None, message: Scored | Failure, earlier: list[Event]) -> list[Event]:
+        if task and isinstance(message, Scored) and (fault := self._fault(task, message)):
+            message = Failure(task_id=task.id, role="learner", reason="bad_message", error=fault)
+        if isinstance(message, Failure):
+            self._problems.set_aside(message)
+        if task is None:
+            self.duplicates += isinstance(message, Scored)
+            return []
+        evaluation = self._state.evaluation if task.held_out else None
+        if isinstance(message, Failure):
+            self._count_failure(message)
+            if evaluation:
+                evaluation.drop(task.id)
+                return []
+            return [Dropped(task_id=task.id, reason=message.reason)]
+        self._count_reward_errors(message)
+        if evaluation:
+            evaluation.receive(message)
+            return []
+        log.debug("task arrived", task_id=task.id)
+        return [Filtered(scored=message) if self._filters(message, earlier) else Arrived(scored=message)]
+
+    def _fault(self, task: Task, scored: Scored) -> str | None:
+        """Why a group cannot be trained on as the answer to this task."""
+        group = scored.group
+        if (
+            group.task.id != task.id
+            or group.task.prompt.token_ids.tobytes() != task.prompt.token_ids.tobytes()
+        ):
+            return "the group answers another task"
+        for completion in group.completions:
+            if not 0 < len(completion.token_ids) <= task.max_new_tokens:
+                return (
+                    f"a completion has {len(completion.token_ids)} tokens; the limit is {task.max_new_tokens}"
+                )
+            if completion.token_ids.max() >= self._vocabulary:
+                return "a completion has a token outside the model's vocabulary"
+            if not all(
+                task.version <= version <= self._state.ledger.version for version, _ in completion.spans
+            ):
+                return f"a span's version is before the task's ({task.version}) or after the learner's"
+        return None
+
+    def _filters(self, scored: Scored, earlier: list[Event]) -> bool:
+        algorithm = self._config.algorithm
+        filtered = len(self._state.ledger.filtered) + sum(isinstance(event, Filtered) for event in earlier)
+        patience = algorithm.dynamic_sampling_batches * self._config.learner.groups_per_step
+        return algorithm.dynamic_sampling and filtered < patience and not self._algorithm.has_signal(scored)
+
+    def _count_failure(self, failure: Failure) -> None:
+        self._failures_in_a_row += 1
+        if self._failures_in_a_row >= self._config.run.max_failures:
+            raise RunError(
+                f"{self._failures_in_a_row} tasks in a row failed (run.max_failures). "
+                f"The last one failed in the {failure.role} ({failure.reason}):\n{failure.error}"
+            )
+
+    def _count_reward_errors(self, scored: Scored) -> None:
+        self._failures_in_a_row = 0
+        errors = {error.reward: error for error in scored.scores.errors}
+        streaks = self._reward_errors_in_a_row
+        self._reward_errors_in_a_row = Counter({name: streaks[name] + 1 for name in errors})
+        for name, error in errors.items():
+            self._problems.reward_failed(scored.group.task.id, error)
+            if self._reward_errors_in_a_row[name] >= self._config.run.max_failures:
+                raise RunError(
+                    f"The reward '{name}' failed in {self._reward_errors_in_a_row[name]} groups in a row "
+                    f"(run.max_failures). Its last error:\n{error.traceback}"
+                )
+
+    def _acknowledge(self, claims: list[Claim]) -> None:
+        if claims:
+            entries = [claim.entry for claim in claims]
+            commands: list[Command] = [
+                ("XACK", self._keys.scored, GROUP, *entries),
+                ("XDEL", self._keys.scored, *entries),
+                ("HDEL", self._keys.places, *(claim.task_id for claim in claims)),
+            ]
+            self._lease.write(*commands)
+        for claim in claims:
+            self._consumer.release(claim)

@@ -1,0 +1,114 @@
+"""Bringing a run back from its folder: the last good checkpoint, then the journal."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from common.config import Config
+from common.errors import InputError, RunError
+from common.logs import report_health
+from learner.checkpoints import Checkpoints, DamagedCheckpoint, verify, verify_given
+from learner.journal import DamagedJournal, Journal
+from learner.ledger import Configured, Ledger, Stepped
+from learner.trainer import Trainer
+
+log = structlog.get_logger()
+
+# These decide the weights' shape or which prompt comes when. A data file may move: its content is checked.
+_FIXED = re.compile(
+    r"model\.|run\.(seed|branch_from)|algorithm\.name"
+    r"|data\.(?!eval|epochs|submitted|max_submitted|max_prompt_tokens|train\.\d+\.path)"
+)
+
+
+def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | list | tuple):
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flat(inner, f"{key}.{name}" if key else str(name))
+    elif key != "run.dir":
+        yield key, value
+
+
+def changes(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
+    before, after = dict(_flat(old.model_dump())), dict(_flat(new.model_dump()))
+    return {
+        key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)
+    }
+
+
+def refuse_fixed_changes(old: Config, new: Config) -> None:
+    fixed = [
+        f"{key} (was {a!r}, now {b!r})" for key, (a, b) in changes(old, new).items() if _FIXED.match(key)
+    ]
+    if fixed:
+        raise InputError(
+            f"{new.run.dir} holds a run that cannot be resumed with another {', '.join(fixed)}. "
+            "Restore the setting, or choose another run.dir."
+        )
+
+
+def recover(config: Config, trainer: Trainer, journal: Journal, checkpoints: Checkpoints) -> Ledger:
+    """Bring the trainer to the last complete step, and return the ledger under the run's last settings."""
+    if not journal.segments():
+        if checkpoints.versions():
+            raise RunError(
+                f"{config.run.dir} has checkpoints but no journal. Branch from one with run.branch_from."
+            )
+        _load_start(config, trainer)
+        journal.begin_segment(ledger := Ledger(config=config))
+        return ledger
+    try:
+        ledger = _load_checkpoint(config, trainer, journal, checkpoints)
+        start = ledger.version
+        _replay(ledger, trainer, journal)
+    except DamagedJournal as error:
+        raise RunError(f"Cannot resume: {error}. Go on in a new run.dir with run.branch_from.") from None
+    log.info("resumed", step=ledger.version, checkpoint=start, replayed_steps=ledger.version - start)
+    return ledger
+
+
+def _load_start(config: Config, trainer: Trainer) -> None:
+    if config.run.branch_from:
+        source = verify_given(Path(config.run.branch_from))
+        if (source.model.name, source.model.lora) != (config.model.name, config.model.lora):
+            raise InputError(
+                f"run.branch_from: that checkpoint is of {source.model.name} with model.lora "
+                f"{source.model.lora}, and this run must use the same."
+            )
+        trainer.load_state(Path(config.run.branch_from))
+
+
+def _load_checkpoint(config: Config, trainer: Trainer, journal: Journal, checkpoints: Checkpoints) -> Ledger:
+    damaged = []
+    for version in reversed(checkpoints.versions()):
+        try:
+            verify(checkpoints.path(version))
+        except DamagedCheckpoint as error:
+            log.warning("falling back to an earlier checkpoint", reason=str(error))
+            damaged.append(version)
+            continue
+        ledger = journal.ledger_at(version)
+        trainer.load_state(checkpoints.path(version))
+        break
+    else:
+        if damaged and 0 not in journal.segments():
+            raise RunError(f"Cannot resume: every checkpoint in {config.run.dir} is damaged.")
+        ledger = journal.ledger_at(0)
+        _load_start(config, trainer)
+    for version in damaged:
+        checkpoints.set_aside(version)
+    return ledger
+
+
+def _replay(ledger: Ledger, trainer: Trainer, journal: Journal) -> None:
+    trainer.configure(ledger.config)
+    for event in journal.events(since=ledger.version):
+        if isinstance(event, Stepped):
+            trainer.train([ledger.ready[task_id] for task_id in event.trained], ledger.version)
+            report_health()
+        elif isinstance(event, Configured):
+            trainer.configure(event.config)
+        ledger.apply(event)

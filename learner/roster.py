@@ -1,0 +1,85 @@
+"""Which workers are alive, and how deep the queues are."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import redis
+import structlog
+
+from common.messages import BadMessage, WorkerStatus, decode
+from common.streams import GROUP, group_is_missing
+from learner.lease import Lease
+
+log = structlog.get_logger()
+
+_RATE_WINDOW_S = 10
+
+
+@dataclass
+class Seen:
+    status: WorkerStatus
+    at: float
+    """When its beat last changed."""
+    window: tuple[float, dict[str, float]]
+    rates: dict[str, float] = field(default_factory=dict)
+    """Its totals, per second."""
+
+
+class Roster:
+    def __init__(self, lease: Lease, timeout_s: float) -> None:
+        self._lease, self._timeout_s = lease, timeout_s
+        self._seen: dict[str, Seen] = {}
+        self.queues: dict[str, dict[str, int]] = {}
+        """By stream: entries that no worker has taken, and those in hand."""
+
+    def workers(self, role: str | None = None) -> dict[str, Seen]:
+        return {name: seen for name, seen in self._seen.items() if role in (None, seen.status.role)}
+
+    def poll(self) -> None:
+        connection, key = self._lease.connection, self._lease.keys.workers
+        beats = connection.call(lambda r: r.hgetall(key))
+        now, seen = time.monotonic(), {}
+        for raw_name, data in beats.items():
+            name = raw_name.decode(errors="replace")
+            try:
+                worker = self._update(self._seen.get(name), decode(data, WorkerStatus), now)
+            except BadMessage as error:
+                log.warning("a worker speaks another message format", worker=name, error=str(error))
+            else:
+                if now - max(worker.at, connection.last_outage) < self._timeout_s:
+                    seen[name] = worker
+                    continue
+                log.warning(
+                    "a worker fell silent; its work goes to others", worker=name, of=worker.status.role
+                )
+            self._lease.write(("HDEL", key, raw_name))
+        self._seen = seen
+        self.queues = connection.call(self._queues)
+
+    @staticmethod
+    def _update(worker: Seen | None, status: WorkerStatus, now: float) -> Seen:
+        if worker is None:
+            return Seen(status, now, (now, status.totals))
+        if status.beat != worker.status.beat:
+            worker.status, worker.at = status, now
+        began, totals = worker.window
+        if now - began >= _RATE_WINDOW_S or not worker.rates:
+            worker.rates = {
+                key: (total - totals.get(key, 0)) / (now - began) for key, total in status.totals.items()
+            }
+            worker.window = now, status.totals
+        return worker
+
+    def _queues(self, client: Any) -> dict[str, dict[str, int]]:
+        streams, queues = self._lease.keys.streams, {}
+        for stream in streams:
+            try:
+                length, pending = client.pipeline().xlen(stream).xpending(stream, GROUP).execute()
+            except redis.ResponseError as error:
+                if not group_is_missing(error):
+                    raise
+                continue
+            taken = pending["pending"]
+            queues[stream.rpartition(":")[2]] = {"waiting": max(0, length - taken), "taken": taken}
+        return queues

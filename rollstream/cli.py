@@ -1,0 +1,192 @@
+"""The command line. Each command imports what it needs, so that help answers at once."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from common.errors import RunError
+from common.logs import configure_logs, printable
+from rollstream.children import ERROR_PREFIX
+
+if TYPE_CHECKING:
+    from common.config import Config
+
+DEFAULT_REDIS_URL = "redis://localhost:6379"
+
+app = typer.Typer(
+    help="Asynchronous reinforcement learning for language models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigFile = Annotated[
+    Path, typer.Argument(metavar="CONFIG", help="A YAML file of settings.", readable=False)
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as learner.steps=10."),
+]
+RedisUrl = Annotated[str, typer.Option(envvar="REDIS_URL", help="The Redis that joins the roles.")]
+OptionalRedisUrl = Annotated[
+    str | None, typer.Option(envvar="REDIS_URL", help="Use this Redis in place of a private one.")
+]
+RunName = Annotated[str, typer.Option("--run", envvar="ROLLSTREAM_RUN", help="The run's name (run.name).")]
+OptionalRunName = Annotated[str | None, typer.Option("--run", envvar="ROLLSTREAM_RUN", help="Sets run.name.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _config(file: Path, overrides: list[str] | None, name: str | None = None) -> "Config":
+    from common.config import load_config
+
+    return load_config(file, [*([f"run.name={name}"] if name else []), *(overrides or [])])
+
+
+@app.command()
+def run(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    redis_url: OptionalRedisUrl = None,
+    name: OptionalRunName = None,
+) -> None:
+    """Train, with all roles on this machine. Resumes if it can."""
+    from rollstream.launcher import launch
+    from rollstream.results import print_results
+
+    settings = _config(config, overrides, name)
+    launch(settings, redis_url)
+    print_results(settings)
+
+
+@app.command()
+def learner(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    redis_url: RedisUrl = DEFAULT_REDIS_URL,
+    name: OptionalRunName = None,
+) -> None:
+    """Run the learner alone."""
+    from rollstream.roles import run_learner
+
+    configure_logs("learner")
+    run_learner(_config(config, overrides, name), redis_url)
+
+
+@app.command()
+def generator(redis_url: RedisUrl = DEFAULT_REDIS_URL, name: RunName = "default") -> None:
+    """Run one generator. It reads its settings and the model from Redis."""
+    from rollstream.roles import run_generator
+
+    configure_logs("generator")
+    run_generator(redis_url, name)
+
+
+@app.command()
+def reward(redis_url: RedisUrl = DEFAULT_REDIS_URL, name: RunName = "default") -> None:
+    """Run one reward worker."""
+    from rollstream.roles import run_reward_worker
+
+    configure_logs("reward")
+    run_reward_worker(redis_url, name)
+
+
+@app.command()
+def check(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Validate settings, data and rewards without training."""
+    settings = _config(config, overrides)
+    from rollstream.check import check
+
+    check(settings, as_json)
+
+
+@app.command()
+def score(
+    config: ConfigFile,
+    file: Annotated[Path, typer.Argument(help="JSON Lines with a `completion` and any other columns.")],
+    overrides: Overrides = None,
+) -> None:
+    """Run the rewards on ready completions."""
+    from rollstream.score import score
+
+    score(_config(config, overrides), file)
+
+
+@app.command(name="eval")
+def evaluate(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    model: Annotated[str | None, typer.Option(help="A folder or hub id, in place of model.name.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Evaluate a model on the held-out sets."""
+    from rollstream.evaluate import evaluate
+
+    other_model = [] if model is None else [f"model.name={model}", "model.revision=null"]
+    evaluate(_config(config, [*(overrides or []), *other_model]), as_json)
+
+
+@app.command()
+def export(checkpoint: Path, folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Write a loadable model from a checkpoint."""
+    from learner.export import export
+
+    export(checkpoint, folder)
+    print(printable(f"The model is in {folder}"))
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+    """Write a small project to start from."""
+    from rollstream.starter import init
+
+    init(folder)
+
+
+@app.command()
+def submit(
+    file: Annotated[Path, typer.Argument(help="Prompts, in any format that data.train takes.")],
+    redis_url: RedisUrl = DEFAULT_REDIS_URL,
+    name: RunName = "default",
+    wait: Annotated[
+        float, typer.Option(help="Seconds to wait for a learner, or for room in its queue.")
+    ] = 30,
+) -> None:
+    """Add prompts to a live run."""
+    from common.submit import submit_rows
+    from common.tables import read_rows
+
+    print(f"Accepted {submit_rows(read_rows(file), redis_url, name, wait)} prompts.")
+
+
+@app.command()
+def status(
+    run_dir: Annotated[Path | None, typer.Argument(help="Default: ask Redis.")] = None,
+    redis_url: RedisUrl = DEFAULT_REDIS_URL,
+    name: RunName = "default",
+    as_json: Json = False,
+) -> None:
+    """Show a run's step, ledger and workers."""
+    from rollstream.status import print_status
+
+    print_status(run_dir, redis_url, name, as_json)
+
+
+def main() -> None:
+    # Libraries' progress bars and advice would break up the log.
+    for variable, value in {
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "HF_HUB_VERBOSITY": "error",
+        "TRANSFORMERS_VERBOSITY": "error",
+        "TOKENIZERS_PARALLELISM": "false",
+    }.items():
+        os.environ.setdefault(variable, value)
+    configure_logs("rollstream")
+    try:
+        app(prog_name="rollstream")
+    except RunError as error:
+        print(ERROR_PREFIX + printable(str(error)), file=sys.stderr)
+        sys.exit(error.exit_status)

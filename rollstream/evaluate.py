@@ -1,0 +1,34 @@
+"""`rollstream eval`: a run of no steps, in a folder that is thrown away."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from common.config import Config
+from common.errors import InputError
+from common.logs import printable
+from rollstream.launcher import launch
+from rollstream.results import held_out_lines, read_summary
+
+
+def evaluate(config: Config, as_json: bool) -> None:
+    if not config.data.eval:
+        raise InputError("There is nothing to evaluate on: set data.eval.")
+    with tempfile.TemporaryDirectory(prefix="rollstream-eval-") as folder:
+        values = config.model_dump()
+        values["run"] |= {"dir": folder, "branch_from": None}
+        values["model"] |= {"lora": None}
+        values["data"] |= {"train": [], "submitted": False}
+        values["learner"] |= {"steps": 0, "devices": 1, "keep_best_model": False}
+        values["weights"] = {}
+        launch(Config.model_validate(values), redis_url=None)
+        scores = read_summary(Path(folder))["evaluation"]["before"]
+    if as_json:
+        prefixes = {name: f"eval/{name}/" for name in config.data.eval}
+        sets = {
+            name: {key.removeprefix(prefix): value for key, value in scores.items() if key.startswith(prefix)}
+            for name, prefix in prefixes.items()
+        }
+        print(json.dumps(sets))
+    else:
+        print(printable("\n".join(held_out_lines(config, {"score": scores})[1:])))

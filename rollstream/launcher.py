@@ -1,0 +1,142 @@
+"""`rollstream run`: all roles as children of this process, restarted when they crash."""
+
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import structlog
+
+from common.config import Config, dump_config
+from common.connection import Connection
+from common.errors import InputError, RunError
+from rollstream.children import Child
+from rollstream.display import Display
+from rollstream.private_redis import server_command
+from rollstream.shares import count_cores, find_gpus, share
+
+log = structlog.get_logger()
+
+_RESTART_WINDOW_S = 600
+_WORKER_GRACE_S = 3
+_LEARNER_GRACE_S = 600
+_NAMES = {"reward": "reward worker", "redis": "private Redis"}
+
+
+def launch(config: Config, redis_url: str | None) -> None:
+    """Returns when the run is finished. No process outlives the call."""
+    if redis_url:
+        Connection(redis_url)
+    with tempfile.TemporaryDirectory(prefix="rollstream-") as folder, Display() as display:
+        launcher = _Launcher(config, Path(folder), display)
+        try:
+            launcher.start(redis_url)
+            launcher.supervise()
+        finally:
+            launcher.stop()
+
+
+class _Launcher:
+    def __init__(self, config: Config, folder: Path, display: Display) -> None:
+        self._config, self._folder, self._display = config, folder, display
+        self._children: list[Child] = []
+        self._crashes: dict[Child, list[float]] = defaultdict(list)
+        self._restart_at: dict[Child, float] = {}
+        self._signals = 0
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # `nohup` is honoured
+                signal.signal(number, self._count_signal)
+
+    def _count_signal(self, *_: object) -> None:
+        self._signals += 1
+
+    def start(self, redis_url: str | None) -> None:
+        learner_share, *generator_shares = share(self._config, count_cores(), find_gpus())
+        if not redis_url:
+            command, redis_url = server_command(self._folder)
+            self._children.append(Child("redis", command, dict(os.environ), lambda _: None))
+            self._wait(lambda: (self._folder / "redis.sock").exists() or not self._alive("redis"), 30)
+            log.info("started a private Redis", url=redis_url)
+        # A restarted learner must get these settings, whatever has become of the user's file.
+        settings = self._folder / "config.yaml"
+        settings.write_text(dump_config(self._config), encoding="utf-8")
+        env = {
+            **os.environ,
+            "REDIS_URL": redis_url,
+            "ROLLSTREAM_RUN": self._config.run.name,
+            "TMPDIR": str(self._folder),
+        }
+        roles = [(["learner", str(settings)], learner_share), (["reward"], {})]
+        for arguments, variables in [*roles, *((["generator"], own) for own in generator_shares)]:
+            command = [sys.executable, "-P", "-m", "rollstream", *arguments]
+            self._children.append(Child(arguments[0], command, env | variables, self._display.show))
+
+    def supervise(self) -> None:
+        while not self._signals:
+            for child in self._children:
+                status = child.process.poll()
+                if status == 0 and child.role == "learner":
+                    return
+                if status is not None and (status != 0 or child.role == "redis"):
+                    self._revive(child, status)
+            time.sleep(0.05)
+        raise RunError("Stopped by a signal. The same command resumes the run.")
+
+    def _revive(self, child: Child, status: int) -> None:
+        now = time.monotonic()
+        if child in self._restart_at:
+            if now >= self._restart_at[child]:
+                del self._restart_at[child]
+                child.start()
+            return
+        child.end()
+        name = _NAMES.get(child.role, child.role)
+        ended = (
+            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+        )
+        cause = "\n".join(child.error) or "\n".join([f"It {ended}.", *list(child.last_lines)[-1:]])
+        started = child.was_ready or (
+            child.role == "redis" and any(other.was_ready for other in self._children)
+        )
+        if status == InputError.exit_status and child.error:
+            raise InputError(cause)
+        if not started:
+            raise RunError(f"The {name} could not start. {cause}")
+        if child.role == "learner" and child.error:  # it gave up for a reason that a restart would not change
+            raise RunError(cause)
+        crashes = self._crashes[child] = [
+            at for at in self._crashes[child] if now - at < _RESTART_WINDOW_S
+        ] + [now]
+        if len(crashes) > self._config.run.max_restarts:
+            raise RunError(f"The {name} keeps failing ({len(crashes)} times; see run.max_restarts). {cause}")
+        self._restart_at[child] = now + (pause := min(0.5 * 2 ** (len(crashes) - 1), 30))
+        log.warning(f"restarting the {name}", in_seconds=pause, cause=cause)
+
+    def stop(self) -> None:
+        signals = min(self._signals, 1)
+        if signals and self._alive("learner"):
+            log.info(
+                "stopping after this step, with a checkpoint; Ctrl-C again stops at once, and loses no step"
+            )
+        for child in self._children:
+            if child.role != "redis":
+                child.signal(signal.SIGTERM)
+        self._wait(lambda: not self._alive("generator", "reward") or self._signals > signals, _WORKER_GRACE_S)
+        self._wait(lambda: not self._alive("learner") or self._signals > signals, _LEARNER_GRACE_S)
+        for child in reversed(self._children):
+            with contextlib.suppress(OSError):
+                child.end()
+
+    def _alive(self, *roles: str) -> bool:
+        return any(child.process.poll() is None for child in self._children if child.role in roles)
+
+    @staticmethod
+    def _wait(condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(0.02)

@@ -1,0 +1,49 @@
+"""Starting a role in a fraction of a second: a real process, forked from one that has imported torch."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.support.preloaded"])
+
+
+def _main(arguments, folder, env, out, err, sabotage):
+    for descriptor, path in ((1, out), (2, err)):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(env)
+    sys.argv = ["rollstream", *arguments]
+    if sabotage:
+        exec(sabotage, {})
+
+    from rollstream.cli import main
+
+    main()
+
+
+class Forked:
+    """The part of `subprocess.Popen` that tests use. `sabotage` is code that runs first in the child."""
+
+    def __init__(self, arguments, folder, env, out, err, sabotage=None):
+        self._process = _context.Process(target=_main, args=(arguments, folder, env, out, err, sabotage))
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired("rollstream", timeout)
+        return self.poll()
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def kill(self):
+        self._process.kill()
