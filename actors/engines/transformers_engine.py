@@ -17,8 +17,9 @@ from common.messages import Completion, TokenIds
 
 from .batch import Batch, Request
 from .decoder import Decoder
-from .interface import Engine, EngineStart
 from .drafts import Draft, token_limit
+from .interface import Engine, EngineStart
+from .packed_linears import PackedLinears
 from .transformers_model import load_model, read_weights
 
 _MOST_COMPLETIONS = 256
@@ -44,6 +45,7 @@ class TransformersEngine:
         except Exception as error:
             raise RunError(f"the transformers engine cannot load the model: {error}") from error
         self._vocabulary = self._model.get_input_embeddings().num_embeddings
+        self._linears = PackedLinears(self._model)
         decoder, bytes_per_token = _checked_decoder(self._model, settings.context_length)
         fitting = int(_cache_budget(device) / (bytes_per_token * settings.context_length))
         self.capacity = settings.config.generator.max_completions or min(max(fitting, 1), _MOST_COMPLETIONS)
@@ -66,12 +68,14 @@ class TransformersEngine:
     async def swap(self, version: int) -> None:
         try:
             weights = await asyncio.to_thread(read_weights, self._start, self._model)
+            packed = await asyncio.to_thread(self._linears.pack, weights)
         except Exception as error:
             raise RunError(f"cannot load the weights of version {version}: {error}") from error
 
         def load() -> None:
             for tensor, value in weights:
                 tensor.copy_(value)
+            self._linears.use(packed)
             self._batch.version = version
             if self._start.settings.config.generator.recompute_cache:
                 self._batch.forget_cache()

@@ -1,12 +1,13 @@
 """Starting vLLM: its version, environment and arguments, and the processes that it leaves."""
 
 import asyncio
+import contextlib
 import dataclasses
-import logging
 import multiprocessing
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from common.config.fields import suggestion
 from common.errors import InputError, RunError
 
 from .interface import EngineStart
+from .vllm_warnings import silence_harmless_warnings
 
 _OLDEST, _NEWEST = (0, 32), (0, 35)
 _CPU_COMPLETIONS, _GPU_COMPLETIONS = 128, 256
@@ -58,6 +60,7 @@ class VllmProcess:
         try:
             if self.llm is not None:
                 self.llm.shutdown()
+                self.llm.shutdown = lambda: None  # its finaliser would try again, and fail, as Python exits
         finally:
             self._reaper.communicate()
 
@@ -65,6 +68,7 @@ class VllmProcess:
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # a fork would keep the reaper's pipe open
+        silence_harmless_warnings()
         import vllm
 
         check_version(vllm.__version__)
@@ -85,19 +89,15 @@ class VllmProcess:
                 raise InputError(f"generator.vllm: unknown key '{key}'; {_nearest(key, known)}")
         on_cpu = self.device == "cpu"
         self.capacity = generator.max_completions or (_CPU_COMPLETIONS if on_cpu else _GPU_COMPLETIONS)
-        if on_cpu and os.environ["VLLM_CPU_OMP_THREADS_BIND"] == "nobind":
-            _keep_worker_in_core()
-        preloaded = os.environ.get("LD_PRELOAD", "")
         try:
-            arguments = AsyncEngineArgs(**engine_arguments(start, self.device, self.capacity))
-            self.llm = AsyncLLM.from_engine_args(arguments)
+            arguments = engine_arguments(start, self.device, self.capacity)
+            with _for_children(_cpu_environment(arguments) if on_cpu else {}):
+                self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
         except (ValueError, TypeError) as error:
             cause = " ".join(str(error).split())
             raise InputError(f"vLLM refuses the model or generator.vllm: {cause:.600}") from error
         except Exception as error:
             raise RunError(f"vLLM did not start, and its log above says why: {error}") from error
-        finally:
-            os.environ["LD_PRELOAD"] = preloaded  # vLLM's additions are for its own children
 
 
 def check_version(version: str) -> None:
@@ -157,16 +157,31 @@ def _cpu_cache_bytes(start: EngineStart, capacity: int) -> int:
     return int(min(max(wanted, 2**27), psutil.virtual_memory().available // 4))
 
 
-def _keep_worker_in_core() -> None:
-    """With a worker process of its own, a CPU engine's two processes wait for each other by spinning.
+def _cpu_environment(arguments: dict[str, Any]) -> dict[str, str]:
+    variables = {}
+    if os.environ["VLLM_CPU_OMP_THREADS_BIND"] == "nobind":
+        # The worker then stays in the core's process. Two processes would wait for each other by spinning,
+        # and vLLM wants the second only to bind threads.
+        variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    if arguments["enforce_eager"]:
+        variables["TORCH_COMPILE_DISABLE"] = "1"  # or the first request waits for a C++ compiler
+    return variables
 
-    vLLM wants that process only to bind threads. `AsyncLLM` runs its core in a child whatever this says,
-    so the warning about our own random state does not apply.
-    """
-    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-    logging.getLogger("vllm.engine.arg_utils").addFilter(
-        lambda record: "VLLM_ENABLE_V1_MULTIPROCESSING" not in str(record.msg)
-    )
+
+@contextlib.contextmanager
+def _for_children(defaults: dict[str, str]) -> Iterator[None]:
+    """These variables, and vLLM's additions to `LD_PRELOAD`, reach vLLM's children and no later ones."""
+    before = {name: os.environ.get(name) for name in (*defaults, "LD_PRELOAD")}
+    for name, default in defaults.items():
+        os.environ.setdefault(name, default)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 def _nearest(key: str, known: list[str]) -> str:

@@ -1,19 +1,13 @@
 """The part of the vLLM engine that runs inside vLLM's worker processes."""
 
-import logging
 from typing import Any
 
 from safetensors.torch import load_file
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from .vllm_warnings import silence_harmless_warnings
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Each reload warns of the layers that hold only computed tables, which no checkpoint has."""
-    message = record.getMessage()
-    return not (message.endswith("Failed to load weights") and "Rotary" in message)
-
-
-logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(_is_news)
+silence_harmless_warnings()
 
 
 class WeightLoader:

@@ -69,6 +69,16 @@ def test_requests_of_mixed_lengths_and_temperatures_share_the_engine(bench):
         assert max(bench.gap(prompt, completion, temperature) for completion in group) < CLOSE
 
 
+def test_tokens_are_drawn_as_often_as_their_log_probs_say(bench):
+    prompt, draws = prompt_of(3), 600
+    logits = bench.model_at[bench.version](torch.tensor(prompt[None]).long()).logits[0, -1].detach()
+    log_probs = (logits / 0.7).log_softmax(-1).numpy()
+    drawn = [c.log_probs[0] for _ in range(20) for c in bench.sample(prompt, draws // 20, 1, 0.7)]
+    mean = np.exp(log_probs) @ log_probs
+    spread = np.sqrt(np.exp(log_probs) @ (log_probs - mean) ** 2 / draws)
+    assert abs(np.mean(drawn) - mean) < 5 * spread
+
+
 def test_the_checkpoints_sampling_defaults_are_ignored(bench):
     assert len({tuple(c.token_ids) for c in bench.sample(prompt_of(5), n=16)}) > 8
 
@@ -95,10 +105,9 @@ def test_requests_queued_before_or_sent_during_a_swap_never_begin_on_the_old_cac
     prompt = prompt_of(200, seed=5)
 
     async def scenario():
-        await bench.engine.sample(prompt, 1, 1, 1.0)
         # More than the engine can take, so that some are still queued at the swap.
-        tasks = [asyncio.ensure_future(bench.engine.sample(prompt, 8, 60, 1.0)) for _ in range(8)]
-        await bench.engine.sample(prompt_of(3), 1, 1, 1.0)
+        tasks = [asyncio.ensure_future(bench.engine.sample(prompt, 8, n, 1.0)) for n in (2, *[40] * 8)]
+        await tasks[0]
         swap = asyncio.ensure_future(bench.swap())
         while not swap.done() and len(tasks) < 40:
             tasks.append(asyncio.ensure_future(bench.engine.sample(prompt, 1, 2, 1.0)))

@@ -99,3 +99,15 @@ class Bench:
                 done, cache = end, output.past_key_values
         expected = (torch.cat(logits) / temperature).log_softmax(-1).gather(1, ids[0, len(prompt) :, None])
         return float(np.abs(expected[:, 0].numpy() - completion.log_probs).max())
+
+    def check_recomputed_cache(self):
+        prompt = prompt_of(40)
+
+        async def scenario():
+            task = await self.running(prompt)
+            await self.swap()
+            return await task
+
+        spanning = [completion for completion in self.run(scenario()) if len(completion.spans) == 2]
+        assert max(self.gap(prompt, completion, recomputed=True) for completion in spanning) < 1e-3
+        assert max(self.gap(prompt, completion) for completion in spanning) > 0.1

@@ -1,0 +1,43 @@
+"""Linear layers whose weights are laid out for the CPU's kernel once per version, not once per token."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_TYPICAL_ROWS = 64
+
+
+class PackedLinears:
+    """Does nothing but on a CPU with bfloat16 kernels. There it costs a second copy of these weights."""
+
+    def __init__(self, model: Any) -> None:
+        applies = (
+            model.device.type == "cpu"
+            and model.dtype == torch.bfloat16
+            and torch.backends.mkldnn.is_available()
+            and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        )
+        linears = (module for module in model.modules() if type(module) is nn.Linear)
+        self._layers = [layer for layer in linears if applies and layer.weight.dtype == torch.bfloat16]
+        self._packed = self.pack([(layer.weight, layer.weight) for layer in self._layers])
+        for index, layer in enumerate(self._layers):
+            layer.forward = functools.partial(self._forward, index)  # type: ignore[method-assign]
+
+    def pack(self, weights: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+        """Lay out new values, given beside the model's tensors. Sampling may go on meanwhile."""
+        values = {id(tensor): value for tensor, value in weights}
+        return [
+            torch.ops.mkldnn._reorder_linear_weight(values[id(layer.weight)].bfloat16(), _TYPICAL_ROWS)
+            for layer in self._layers
+        ]
+
+    def use(self, packed: list[Tensor]) -> None:
+        self._packed = packed
+
+    def _forward(self, index: int, inputs: Tensor) -> Tensor:
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(
+            inputs, self._packed[index], self._layers[index].bias, "none", [], ""
+        )
+        return outputs

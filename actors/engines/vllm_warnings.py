@@ -1,0 +1,25 @@
+"""Silences the warnings that vLLM gives on every healthy start or reload, so that the rest get read."""
+
+import logging
+import re
+
+_HARMLESS = {
+    "vllm.config.vllm": "Enforce eager|Inductor compilation|TORCH_COMPILE_DISABLE|V2 requires Triton",
+    # About our own random state, which `AsyncLLM` never touches: its core is always a child process.
+    "vllm.engine.arg_utils": "VLLM_ENABLE_V1_MULTIPROCESSING",
+    # These layers hold only computed tables, which no checkpoint has.
+    "vllm.model_executor.model_loader.reload.layerwise": r"Rotary\w*: Failed to load weights",
+    "vllm.platforms.cpu": "Triton is not installed|mamba backend 'none'",
+    "vllm.renderers.base": "Using None for EOS token id",
+    "vllm.triton_utils.importing": "doesn't include CPU backend",
+    "vllm.v1.worker.cpu_worker": "is not found in LD_PRELOAD",
+}
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not re.search(_HARMLESS[record.name], record.getMessage())
+
+
+def silence_harmless_warnings() -> None:
+    for name in _HARMLESS:
+        logging.getLogger(name).addFilter(_is_news)

@@ -1,0 +1,112 @@
+import asyncio
+import contextlib
+import multiprocessing
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from actors.engines import start_engine, vllm_engine
+from common.errors import InputError, RunError
+from tests.support.engines import Bench, engine_start, prompt_of
+from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.vllm
+
+
+@pytest.fixture(scope="module")
+def shared_bench(tmp_path_factory):
+    bench = Bench(tmp_path_factory.mktemp("vllm"), engine="vllm", recompute_cache=True, seed=2**32 + 7)
+    with contextlib.closing(bench):
+        yield bench
+
+
+def core():
+    (child,) = [child for child in multiprocessing.active_children() if child.name.startswith("EngineCore")]
+    return psutil.Process(child.pid)
+
+
+def has_ended(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_the_cache_is_recomputed_on_request(shared_bench):
+    shared_bench.check_recomputed_cache()
+
+
+def test_the_engine_has_the_generators_seed(shared_bench):
+    assert shared_bench.engine._llm.model_config.seed == 7
+
+
+def test_a_temperature_that_vllm_would_change_is_refused(shared_bench):
+    with pytest.raises(ValueError, match="temperature"):
+        shared_bench.sample(prompt_of(5), temperature=0.001)
+
+
+def test_a_hang_a_half_loaded_model_and_a_death_are_each_fatal(shared_bench, monkeypatch):
+    """Each failure is for good, so each gets a new front on the one costly vLLM."""
+    bench = shared_bench
+
+    def new_front():
+        bench.engine = vllm_engine.VllmEngine(bench.start, bench.engine._process)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(vllm_engine, "HUNG_AFTER_S", 2)
+        core().suspend()
+        with pytest.raises(RunError, match="hangs"):
+            bench.sample(prompt_of(5))
+        core().resume()
+
+    new_front()
+    bench.engine._read_layout = lambda: bench.engine._layout  # lets the damage reach the worker
+
+    async def failed_load():
+        task = await bench.running(prompt_of(5))
+        return await asyncio.gather(bench.swap(b"not weights"), task, return_exceptions=True)
+
+    for outcome in bench.run(failed_load()):
+        assert isinstance(outcome, RunError)
+        assert "cannot load the weights" in str(outcome)
+
+    bench.write(bench.other_weights()[1])
+    new_front()
+
+    async def death():
+        await bench.swap()
+        task = await bench.running(prompt_of(5))
+        core().kill()
+        await task
+
+    for call in (death, bench.swap, lambda: bench.engine.sample(prompt_of(5), 1, 1, 1.0)):
+        with pytest.raises(RunError, match="died"):
+            bench.run(call())
+
+
+def test_an_unknown_option_is_named_with_the_nearest(tiny_model):
+    start = engine_start(tiny_model, engine="vllm", vllm={"enforce_eagre": True})
+    with pytest.raises(InputError, match="'enforce_eagre'; did you mean 'enforce_eager'"):
+        asyncio.run(start_engine(start))
+
+
+def test_no_process_outlives_a_killed_generator(tiny_model):
+    script = (
+        "import asyncio, pathlib, sys; from tests.support.engines import engine_start, start_engine;"
+        "asyncio.run(start_engine(engine_start(pathlib.Path(sys.argv[1]), engine='vllm')))"
+    )
+    with subprocess.Popen([sys.executable, "-c", script, tiny_model], cwd=Path(__file__).parents[2]) as child:
+        generator = psutil.Process(child.pid)
+
+        def core_is_starting():
+            spawned = (p for p in generator.children() if "spawn_main" in " ".join(p.cmdline()))
+            return any(p.cpu_times().user > 1 for p in spawned)
+
+        try:
+            wait_for(core_is_starting, "the engine core")
+            processes = generator.children(recursive=True)
+        finally:
+            child.kill()
+    wait_for(lambda: all(map(has_ended, processes)), "the generator's children to end", timeout=60)
