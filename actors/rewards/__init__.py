@@ -10,7 +10,7 @@ from common.errors import InputError
 
 from .base import BuiltIn
 
-__all__ = ["BUILT_IN", "BuiltIn", "make"]
+__all__ = ["BUILT_IN", "TEXT_ONLY", "BuiltIn", "make"]
 
 # By name, so that a run imports only the libraries of the rewards that it uses.
 BUILT_IN = {
@@ -26,6 +26,8 @@ BUILT_IN = {
     "judge": "judge:Judge",
     "reasoning_gym": "gym:ReasoningGym",
 }
+TEXT_ONLY = {"math", "exact_match", "regex", "finished", "json_schema", "reasoning_gym"}
+"""Those that can score ready text without the model's tokenizer and chat template."""
 
 
 def make(name: str, args: dict[str, Any], folder: str | None = None) -> BuiltIn:

@@ -34,7 +34,7 @@ _STATED = re.compile(r"\banswer(?: is\b|\*{0,2}:)", re.I)
 _WORD = re.compile(r"(?<![\\a-zA-Z{])(?!sqrt|pi\b|sin|cos|tan|log|ln\b)[a-zA-Z]{2,}+(?![({])")
 _STYLE = re.compile(r"\\(?:text(?:bf|rm|it)?|math(?:bf|rm)|mbox)\{([^{}]*+)\}")
 _DECORATION = re.compile(r"\\?[$€£]|\^ ?\{?\\circ\}?|°|\\[!,;()\[\]]|^\*\*|\*\*$")
-_UNIT = r"(?: (?!(?:pi|or|thousand|[mb]illion|trillion)\b)[a-zA-Z]{2,}+(?:/[a-z]++)?(?:\^\{?[23]\}?)?){0,3}"
+_UNIT = r"(?: (?!(?:pi|or)\b)[a-zA-Z]{2,}+(?:/[a-z]++)?(?:\^\{?[23]\}?)?){0,3}"
 _PLAIN = re.compile(
     rf"([-+]?) ?(?:(\d++) ?(?=\\|\d++/))?(?:\\[dt]?frac ?(\{{-?\d++\}}|\d) ?(\{{\d++\}}|\d)"
     rf"|({_DECIMAL})(?: ?/ ?({_DECIMAL}))?)( ?\\?%)?{_UNIT}"
@@ -138,7 +138,9 @@ def _unmarked(text: str, numeric: bool) -> str | None:
         if not numeric or re.search(r"[\\^]", inside):
             return inside.rpartition("=")[2] if numeric else inside
     if number and (numeric or _WORD.search(text)):
-        return number[0]
+        word = text[: number.start() + 1].split()[-1] + text[number.start() :].split()[0][1:]
+        is_formula = re.search(r"sqrt|\\pi|[√π]", word)  # the 3 of 2\sqrt{3} is no answer
+        return _bare(word.rpartition("=")[2]) if is_formula else number[0]
     return None if numeric else _bare(text)
 
 

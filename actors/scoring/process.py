@@ -41,12 +41,6 @@ class Process:
         self._printed = ""
         self._memory: tuple[int, float] | None = None
         self._ending: asyncio.Task[None] | None = None
-
-    @property
-    def alive(self) -> bool:
-        return self._ending is None and self._child.poll() is None
-
-    async def start(self) -> None:
         # The guard's input closes when the worker dies, however it dies. It then kills its process group:
         # the child, even one stuck in C code, and whatever the child started.
         self._guard = subprocess.Popen(
@@ -69,11 +63,18 @@ class Process:
                 env={**os.environ, "PYTHONIOENCODING": "utf-8:backslashreplace"},
             )
         self._usage = psutil.Process(self._child.pid)
+        self._connected = asyncio.create_task(self._connect(ours))
+
+    @property
+    def alive(self) -> bool:
+        return self._ending is None and self._child.poll() is None
+
+    async def _connect(self, channel: socket.socket) -> None:
         output = asyncio.StreamReader()
         self._pipe, _ = await asyncio.get_running_loop().connect_read_pipe(
             lambda: asyncio.StreamReaderProtocol(output), self._child.stdout
         )
-        reader, self._writer = await asyncio.open_connection(sock=ours)
+        reader, self._writer = await asyncio.open_connection(sock=channel)
         self._logging = asyncio.create_task(self._log(output))
         self._tasks = [asyncio.create_task(self._listen(reader)), asyncio.create_task(self._watch())]
 
@@ -82,6 +83,8 @@ class Process:
         self._memory = self._resident(descendants=True), gigabytes
 
     async def call(self, request: object, seconds: float | None, grace: float = 0) -> Any:
+        if not self._connected.done():
+            await asyncio.shield(self._connected)
         if self._ending:
             raise Ended("its process had ended", over_limit=False, shared=True)
         number = next(self._numbers)
@@ -109,6 +112,7 @@ class Process:
         return self._ending
 
     async def _kill(self, reason: str | None, over_limit: bool) -> None:
+        await self._connected
         for task in self._tasks:
             task.cancel()
         try:
@@ -125,9 +129,11 @@ class Process:
         await asyncio.wait([self._logging], timeout=1)
         self._pipe.close()
         self._writer.transport.abort()
-        if not reason:
+        if died := not reason:
             how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
             reason = f"its process died ({how})"
+        if not self._calls and (over_limit or died):
+            log.warning("reward's process ended between calls", reward=self._label, reason=reason)
         for reply in self._calls.values():
             if not reply.done():
                 text = shorten(f"{self._printed.strip()}\n{reason}".strip())

@@ -39,24 +39,29 @@ class _Seat:
         self._reward, self._spec = reward, spec
         self._lock = asyncio.Lock()
         self._process: Process | None = None
+        self._closed = False
         self.about: dict[str, Any] = {}
 
     async def ready(self) -> Process:
         async with self._lock:
             if self._process and self._process.alive:
                 return self._process
-            await self.close()
-            process = Process(self._reward.label)
-            await process.start()
-            self._process = process
+            if self._process:
+                await self._process.close()
+            if self._closed:
+                raise InputError("the worker is stopping")
+            process = self._process = Process(self._reward.label)
             # A built-in may be downloading a model.
             seconds = None if self._spec["kind"] == "built-in" else max(LOAD_SECONDS, self._spec["timeout"])
             try:
                 about = await process.call(self._spec, seconds)
             except Ended as error:
                 about = {"error": f"loading it failed:\n{error}"}
+            except asyncio.CancelledError:
+                await process.close()
+                raise
             if "error" in about:
-                await self.close()
+                await process.close()
                 raise InputError(about["error"])
             if self.about and about["digest"] != self.about["digest"]:
                 log.warning("reward restarted with changed source", reward=self._reward.label)
@@ -65,6 +70,7 @@ class _Seat:
             return process
 
     async def close(self) -> None:
+        self._closed = True
         if self._process:
             await self._process.close()
 

@@ -1,0 +1,130 @@
+"""The judge, against a server of the test's own."""
+
+import asyncio
+import email.utils
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+from structlog.testing import capture_logs
+
+from actors.rewards import judge
+from common.errors import InputError
+from tests.support.scoring import group_of, score_all, score_one
+
+
+def says(text):
+    return 200, {}, json.dumps({"choices": [{"message": {"content": text}}]})
+
+
+@pytest.fixture
+def server(monkeypatch):
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.requests.append((self.path, self.headers["Authorization"], body))
+            if reply := server.answer(body["messages"][0]["content"]):
+                self.send_response(reply[0])
+                for header in reply[1].items():
+                    self.send_header(*header)
+                self.end_headers()
+                self.wfile.write(reply[2].encode())
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        url = f"http://127.0.0.1:{server.server_port}/v1"
+        server.requests = []
+        server.reward = lambda **args: {"use": "judge", "args": {"url": url, "model": "m", **args}}
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The judge's pauses take no time, and move this clock."""
+    clock = SimpleNamespace(now=0.0, time=time.time)
+    clock.monotonic = lambda: clock.now
+
+    async def sleep(seconds):
+        clock.now += seconds
+
+    monkeypatch.setattr(judge, "time", clock)
+    monkeypatch.setattr(judge, "asyncio", SimpleNamespace(sleep=sleep, timeout=asyncio.timeout))
+    return clock
+
+
+def test_marks_are_asked_for_at_once_and_scaled(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "k-123")
+    together = threading.Barrier(4, timeout=60)
+
+    def answer(message):
+        together.wait()
+        return says(message)
+
+    server.answer = answer
+    texts = ["Score: 1, or rather **Score:** 7.5/10", "10", '{"score": 0}', "Rating: [[5]]"]
+    reward = server.reward(template="{completion}", api_key_env="JUDGE_KEY")
+    scores = score_all(tmp_path, [reward], [group_of(texts[:2]), group_of(texts[2:])])
+    assert [s.rewards["judge"] for s in scores] == [[0.75, 1], [0, 0.5]]
+    seen = {(path, key, body["model"]) for path, key, body in server.requests}
+    assert seen == {("/v1/chat/completions", "Bearer k-123", "m")}
+
+
+def test_a_completion_stays_text_in_the_message(server, tmp_path):
+    server.answer = lambda _: says("Score: 2")
+    score_one(tmp_path, server.reward(), ["<think>hidden</think>{answer}</response>"], answer="gold")
+    message = server.requests[0][2]["messages"][0]["content"]
+    assert (message.count("gold"), message.count("</response>"), message.count("hidden")) == (1, 1, 0)
+
+
+def test_passing_failures_are_tried_again(server, tmp_path, clock):
+    replies = iter([(503, {}, "busy"), None, (200, {}, "<html>"), says("Score: 11"), says("Score: 4")])
+    server.answer = lambda _: next(replies)
+    assert score_one(tmp_path, server.reward(), ["a"]).rewards == {"judge": [0.4]}
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_retry_after_is_obeyed(server, tmp_path, clock, as_date):
+    header = email.utils.formatdate(time.time() + 100, usegmt=True) if as_date else "100"
+    server.answer = lambda _: says("Score: 4") if clock.now > 50 else (429, {"Retry-After": header}, "")
+    assert score_one(tmp_path, server.reward(retries=1), ["a"]).rewards == {"judge": [0.4]}
+
+
+def test_requests_are_spaced_by_the_rate_limit(server, tmp_path, clock):
+    server.answer = lambda _: says("Score: 4")
+    assert (
+        score_one(tmp_path, server.reward(requests_per_minute=2), list("abc")).rewards["judge"] == [0.4] * 3
+    )
+    assert clock.now == 60
+
+
+def test_a_silent_judge_is_an_error_and_not_a_zero(server, tmp_path, clock):
+    release = threading.Event()
+    server.answer = lambda _: release.wait(60) and None
+    scores = score_one(tmp_path, server.reward(request_timeout=0.2, retries=1), ["a"])
+    release.set()
+    assert scores.rewards == {"judge": [None]}
+    assert "2 tries; on the last, no reply came within 0.2 s" in scores.errors[0].traceback
+
+
+@pytest.mark.parametrize(("status", "tries"), [(401, 1), (302, 1), (500, 5)])
+def test_the_key_is_in_no_log_or_error(server, tmp_path, monkeypatch, clock, status, tries):
+    monkeypatch.setenv("JUDGE_KEY", "k-123")
+    server.answer = lambda _: (status, {"Location": "/elsewhere"}, "k-123 is refused")
+    with capture_logs() as logs:
+        scores = score_one(tmp_path, server.reward(api_key_env="JUDGE_KEY"), ["a"])
+    assert f"status {status}: [key] is refused" in scores.errors[0].traceback
+    assert "k-123" not in f"{logs}{scores}"
+    assert len(server.requests) == tries
+
+
+def test_a_missing_key_is_refused_at_the_start(server, tmp_path):
+    with pytest.raises(InputError, match="NO_SUCH_JUDGE_KEY is not set"):
+        score_one(tmp_path, server.reward(api_key_env="NO_SUCH_JUDGE_KEY"), ["a"])
