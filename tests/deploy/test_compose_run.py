@@ -1,6 +1,7 @@
 import importlib.util
 import json
 import os
+import shutil
 
 from rollstream.starter import init
 from tests.support.compose import LocalCompose, services
@@ -11,7 +12,8 @@ ROLES = ("learner", "generator", "reward")
 def test_the_services_train_a_users_project_and_exit_cleanly(tmp_path, tiny_model):
     project = tmp_path / "project"
     init(project)
-    settings = f"model.name={tiny_model} learner.steps=3 sampling.group_size=2 evaluation.max_prompts=4"
+    shutil.copytree(tiny_model, project / "tiny")
+    settings = "model.name=tiny learner.steps=3 sampling.group_size=2 evaluation.max_prompts=4"
     found = services(
         tmp_path,
         ROLLSTREAM_PROJECT=project,
