@@ -15,11 +15,10 @@ from transformers import AttentionInterface
 from .packing import Tree
 
 NAME = "rollstream_tree"
-_BLOCK = 64
-"""Queries in one call: few enough to waste little on tokens that they cannot see."""
+_BLOCK_SIZES = (64, 512)
+"""Queries in one call. It grows with their context, so that little goes to tokens that they cannot see."""
 _LONG_CONTEXT = 1024
-"""Past this many keys, blocks are larger and keep neither keys nor mask for the backward pass."""
-_LONG_BLOCK = 512
+"""Past this many keys, a block keeps neither keys nor mask for the backward pass."""
 
 
 class UnsupportedError(Exception):
@@ -30,7 +29,9 @@ class TreeAttention:
     """One micro-batch's attention. What depends on the tree alone is made once, for all layers."""
 
     def __init__(self, tree: Tree, device: torch.device, dtype: torch.dtype) -> None:
-        self._tree, self._device, self._dtype = tree, device, dtype
+        self._tree, self._device = tree, device
+        # A CPU attends to short blocks twice as fast in float32 as in bfloat16.
+        self._dtype = torch.float32 if device.type == "cpu" else dtype
         self._ends, self._positions = self._tensor(tree.ends), self._tensor(tree.positions)
         self._blocks: dict[int | None, list[tuple[int, int, Tensor, Tensor | None]]] = {}
         self.windows: list[int | None] = []
@@ -41,7 +42,8 @@ class TreeAttention:
         self.windows.append(window)
         attend = self.by_kernel if has_kernel(self._device, self._dtype) else self.by_blocks
         query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-        return attend(query.to(self._dtype), key, value, scale, window)[None]
+        with torch.autocast(self._device.type, enabled=False):
+            return attend(query.to(self._dtype), key, value, scale, window)[None].to(value.dtype)
 
     def by_blocks(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
@@ -94,13 +96,14 @@ class TreeAttention:
         ends, positions = self._tree.ends, self._tree.positions
         blocks, start = [], 0
         while start < len(ends):
-            long = min(positions[start], window or positions[start]) > _LONG_CONTEXT
-            stop = min(start + (_LONG_BLOCK if long else _BLOCK), len(ends))
+            context = min(positions[start], window or positions[start])
+            stop = min(start + int(np.clip(context // 3, *_BLOCK_SIZES)), len(ends))
             visible = ends[:stop] > start
             if window is not None:
                 visible &= positions[:stop] > positions[start:stop].min() - window
             seen = self._tensor(np.flatnonzero(visible))
-            blocks.append((start, stop, seen, None if long else self._mask(start, stop, seen, window)))
+            mask = None if context > _LONG_CONTEXT else self._mask(start, stop, seen, window)
+            blocks.append((start, stop, seen, mask))
             start = stop
         return blocks
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from .packing import MicroBatch
 
-_CHUNK = 2**25
+_CHUNK = {"cpu": 2**25, "other": 2**27}
 """Logits made by one matrix product."""
 _KEPT_CHUNKS = 2
 """Chunks kept for the backward pass. The others are computed again."""
-_CPU_SLICE = 2**18
-"""Logits that go through the softmax together on a CPU, so that they stay in its cache."""
+_SLICE = {"cpu": 2**18, "other": 2**25}
+"""Logits that go through the softmax together. On a CPU they stay in the cache."""
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,14 @@ class Head:
         return slope if self.cap is None else slope * (1 - (raw.float() * self.scale / self.cap).tanh() ** 2)
 
 
-def _spans(start: int, stop: int, size: int) -> Iterator[slice]:
-    size = max(size, 1)
+def _spans(start: int, stop: int, limits: dict[str, int], vocabulary: int, on_cpu: bool) -> Iterator[slice]:
+    size = max(limits["cpu" if on_cpu else "other"] // vocabulary, 1)
     return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
 
 
 def _slices(chunk: slice, raw: Tensor, owners: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Parts of a chunk: their distributions, their logits, and the wanted tokens that belong to them."""
-    size = _CPU_SLICE // raw.shape[1] if raw.is_cpu else len(raw)
-    for part in _spans(chunk.start, chunk.stop, size):
+    for part in _spans(chunk.start, chunk.stop, _SLICE, raw.shape[1], raw.is_cpu):
         wanted = ((owners >= part.start) & (owners < part.stop)).nonzero()[:, 0]
         yield part, raw[part.start - chunk.start : part.stop - chunk.start], wanted
 
@@ -75,7 +74,7 @@ class _Chunked(torch.autograd.Function):
         log_probs = torch.empty_like(batch.targets, dtype=torch.float32)
         entropy = torch.empty_like(batch.temperatures)
         ctx.head, ctx.batch, ctx.kept = head, batch, []
-        for chunk in _spans(0, len(hidden), _CHUNK // len(weight)):
+        for chunk in _spans(0, len(hidden), _CHUNK, len(weight), hidden.is_cpu):
             logits = _logits(hidden[chunk], weight, bias)
             for part, raw, wanted in _slices(chunk, logits, batch.owners):
                 logs = head.tempered(raw, batch.temperatures[part]).log_softmax(-1)
@@ -95,7 +94,7 @@ class _Chunked(torch.autograd.Function):
             of_log_probs = torch.zeros_like(batch.targets, dtype=torch.float32)
         totals = torch.zeros_like(entropy).index_add_(0, batch.owners, of_log_probs)
         of_hidden, of_weight, of_bias = torch.empty_like(hidden), None, None
-        for chunk in _spans(0, len(hidden), _CHUNK // len(weight)):
+        for chunk in _spans(0, len(hidden), _CHUNK, len(weight), hidden.is_cpu):
             logits = ctx.kept.pop(0) if ctx.kept else _logits(hidden[chunk], weight, bias)
             for part, raw, wanted in _slices(chunk, logits, batch.owners):
                 tempered = head.tempered(raw, batch.temperatures[part])

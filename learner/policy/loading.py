@@ -49,6 +49,14 @@ def load_model(model: ModelConfig, info: ModelInfo, dtype: torch.dtype) -> Any:
     return loaded.eval()
 
 
+def round_as_autocast_does(model: Any, dtype: torch.dtype) -> None:
+    """Halve a frozen model's memory, and still get bit for bit what the policy got before its first step."""
+    embedding = model.get_input_embeddings().weight
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear) and module.weight is not embedding:
+            module.to(dtype)
+
+
 def add_adapter(model: Any, lora: LoraConfig) -> Any:
     """Freeze the model and add float32 adapters in place. Returns peft's settings, for saving."""
     import peft  # Slow to import, and only LoRA needs it.

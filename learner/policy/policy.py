@@ -16,13 +16,13 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from common.config import Config
-from common.errors import RunError
 from learner.model_info import ModelInfo
 from learner.rows import Loss, Row, RowResult
 
 from . import state
 from .export import Exporter
-from .loading import adapter_off, add_adapter, autocast, choose_dtype, load_model
+from .loading import adapter_off, add_adapter, autocast, choose_dtype, load_model, round_as_autocast_does
+from .memory import keep_freed_memory, memory_advice
 from .network import Network
 from .packing import MicroBatch, plan
 from .ranks import Ranks, whole
@@ -59,12 +59,14 @@ class Policy:
         self._exporter = Exporter(model, self._dtype)
         self._network = Network(model)
         self._reference: Network | None = None
-        with _memory_advice(_SMALLER_MODEL):
+        with memory_advice(_SMALLER_MODEL):
             if not self._sharded:
                 self._network.to(self.device)
             choices = self._ranks.gather(choose_route(self._network, self.device, self._dtype))
             self._route, reason = min(choices, key=lambda choice: (choice[0].packed, choice[0].chunked))
             self._place(self._network)
+        if self.device.type == "cpu":
+            keep_freed_memory()
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._optimizer = torch.optim.AdamW(self._parameters.values(), fused=True)
         self.configure(config)
@@ -83,10 +85,10 @@ class Policy:
         if not config.algorithm.needs_reference:
             self._reference = None
         elif self._adapter is None and self._reference is None:
-            with torch.random.fork_rng(devices=[]), _memory_advice(_SMALLER_MODEL):
+            with torch.random.fork_rng(devices=[]), memory_advice(_SMALLER_MODEL):
                 model = load_model(config.model, self._info, torch.float32).requires_grad_(False)
                 if not self._sharded:
-                    _round_as_autocast_does(model, self._dtype)
+                    round_as_autocast_does(model, self._dtype)
                 self._reference = Network(model)
                 self._place(self._reference)
 
@@ -101,10 +103,10 @@ class Policy:
         return self._run(self._network, rows, loss, entropy_gradient)
 
     def update(self, learning_rate: float) -> float:
-        parameters = list(self._parameters.values())
-        with self._timed("optimizer_s"), _memory_advice(_SMALLER_MODEL):
+        self._ranks.meet()
+        with self._timed("optimizer_s"), memory_advice(_SMALLER_MODEL):
             gradients = []
-            for parameter in parameters:
+            for parameter in self._parameters.values():
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
                 gradients.append(parameter.grad)
@@ -116,7 +118,7 @@ class Policy:
                 torch._foreach_mul_(gradients, limit / norm)
         if math.isfinite(norm):
             self.before_update()
-            with self._timed("optimizer_s"), _memory_advice(_SMALLER_MODEL):
+            with self._timed("optimizer_s"), memory_advice(_SMALLER_MODEL):
                 self._optimizer.param_groups[0]["lr"] = learning_rate
                 self._optimizer.step()
         self._optimizer.zero_grad()
@@ -130,6 +132,7 @@ class Policy:
         base = self._exporter.base() if frozen or self._adapter is None else ()
         tensors = chain(base, self._exporter.adapter())
         if self._sharded:  # Gathering is a collective, which must not run beside those of the next step.
+            self._ranks.meet()
             return [(name, tensor) for name, tensor in tensors if self.rank == 0]
         return tensors
 
@@ -138,12 +141,13 @@ class Policy:
 
     def load_state(self, folder: Path) -> None:
         self.before_update()
-        with _memory_advice(_SMALLER_MODEL):
+        with memory_advice(_SMALLER_MODEL):
             state.load(folder, self._parameters, self._optimizer, self._ranks)
         self._optimizer.zero_grad()
 
     def save_model(self, folder: Path, adapter_folder: Path) -> None:
         """Write the model for `from_pretrained`; with LoRA, merged, and the adapter for peft as well."""
+        self._ranks.meet()
         first = self.rank == 0
         tensors = {name: tensor.cpu() for name, tensor in self._exporter.merged() if first}
         adapter = {
@@ -176,11 +180,12 @@ class Policy:
         plans = plan(rows, self._settings.micro_batch_tokens, self.world_size, packed=self._route.packed)
         mine = plans[self.rank]
         if self._sharded:
+            self._ranks.meet()
             mine = mine + [[]] * (max(map(len, plans)) - len(mine))
         results: dict[int, Any] = {}
         tokens = flops = 0.0
         # Autocast keeps the weights that it has cast until its outermost block ends.
-        with autocast(self.device, self._dtype), _memory_advice(_SMALLER_PASS):
+        with autocast(self.device, self._dtype), memory_advice(_SMALLER_PASS):
             for indexes in mine:
                 with self._timed("forward_s"):
                     chosen = [rows[index] for index in indexes] or [_FILLER]
@@ -212,22 +217,3 @@ class Policy:
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
         self._timings[name] += time.perf_counter() - start
-
-
-def _round_as_autocast_does(model: Any, dtype: torch.dtype) -> None:
-    """Halve a frozen model's memory, and still get bit for bit what the policy got before its first step."""
-    embedding = model.get_input_embeddings().weight
-    for module in model.modules():
-        if isinstance(module, torch.nn.Linear) and module.weight is not embedding:
-            module.to(dtype)
-
-
-@contextmanager
-def _memory_advice(advice: str) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        # Only CUDA has an error class for this.
-        if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
-            raise
-        raise RunError(f"the learner ran out of memory: {advice}") from None

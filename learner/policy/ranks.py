@@ -24,7 +24,8 @@ class Ranks:
             # Without these, accelerate refuses to start on a machine with several RTX 4000 cards.
             os.environ.setdefault("NCCL_P2P_DISABLE", "1")
             os.environ.setdefault("NCCL_IB_DISABLE", "1")
-        state = PartialState(cpu=not (torch.cuda.is_available() or torch.backends.mps.is_available()))
+        on_apple_gpu = torch.backends.mps.is_available() and os.environ.get("WORLD_SIZE", "1") == "1"
+        state = PartialState(cpu=not (torch.cuda.is_available() or on_apple_gpu))
         self.device: torch.device = state.device if state.device.type != "cpu" else torch.device("cpu")
         self.rank: int = state.process_index
         self.size: int = state.num_processes
@@ -46,6 +47,11 @@ class Ranks:
         if self.size > 1:
             distributed.all_gather_object(values, value, group=self._patient)
         return values
+
+    def meet(self) -> None:
+        """Wait for all ranks, however long. A collective on the devices gives up after some minutes."""
+        if self.size > 1:
+            distributed.barrier(self._patient)
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its sum over the ranks."""

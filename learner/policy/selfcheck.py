@@ -11,7 +11,10 @@ from .loading import autocast, first_line
 from .network import Network, Route
 from .packing import MicroBatch, Tree
 
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+_TOLERANCE = {
+    torch.float32: {"logits": 1e-3, "layers": 1e-3},
+    torch.bfloat16: {"logits": 0.03, "layers": 0.1},
+}
 """The error allowed, as a share of how much the results vary."""
 
 
@@ -55,7 +58,7 @@ def _results(network: Network, route: Route, rows: list[Row]) -> Tensor:
 
 def _compare(network: Network, results: Tensor, expected: Tensor, part: str) -> None:
     error = (results - expected).abs().mean()
-    if not error <= _TOLERANCE[network.model.dtype] * expected.std():
+    if not error <= _TOLERANCE[network.model.dtype][part] * expected.std():
         raise UnsupportedError(f"its {part} give other results on the fast path, by {error:.2g}")
 
 

@@ -20,13 +20,14 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 @contextmanager
 def writing(folder: Path, ranks: Ranks) -> Iterator[None]:
-    """All ranks leave the block together. A full disk raises OSError, whichever library meets it."""
+    """All ranks enter and leave together. A full disk raises OSError, whichever library meets it."""
+    ranks.meet()
     try:
         yield
     except SafetensorError as error:
         raise OSError(f"cannot write to {folder}: {error}") from None
     finally:
-        ranks.gather(None)
+        ranks.meet()
 
 
 def save(

@@ -1,11 +1,13 @@
 """The fast path gives what an ordinary forward pass of transformers gives, row by row."""
 
 import math
+import weakref
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from structlog.testing import capture_logs
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from common.errors import RunError
@@ -82,9 +84,9 @@ def test_results_and_gradient_equal_those_of_transformers(tmp_path, family, tied
 )
 def test_long_contexts_and_many_chunks_of_logits_change_nothing(tmp_path, monkeypatch, family, config):
     monkeypatch.setattr(attention, "_LONG_CONTEXT", 10)
-    monkeypatch.setattr(attention, "_LONG_BLOCK", 23)
-    monkeypatch.setattr(head, "_CHUNK", 258 * 17)
-    monkeypatch.setattr(head, "_CPU_SLICE", 258 * 5)
+    monkeypatch.setattr(attention, "_BLOCK_SIZES", (7, 23))
+    monkeypatch.setattr(head, "_CHUNK", dict.fromkeys(head._CHUNK, 258 * 17))
+    monkeypatch.setattr(head, "_SLICE", dict.fromkeys(head._SLICE, 258 * 5))
     folder = make_tiny_model(tmp_path, family, **SHARP, **config)
     policy, path, reason = loaded(folder)
     assert path == "fast", reason
@@ -231,6 +233,36 @@ def test_shared_prefixes_are_computed_once(tiny_model):
     assert set(policy.take_timings().values()) == {0}
 
 
+def test_memory_grows_with_neither_tokens_squared_nor_tokens_times_vocabulary(tmp_path, monkeypatch):
+    monkeypatch.setattr(head, "_CHUNK", dict.fromkeys(head._CHUNK, 2**19))
+    policy = make_policy(make_tiny_model(tmp_path, vocab_size=2000, num_hidden_layers=1))
+
+    def footprint(length):
+        """The most bytes alive at once, among the tensors made by a pass over one row."""
+        alive, peak = {}, [0]
+
+        class Watch(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, arguments=(), options=None):
+                output = function(*arguments, **(options or {}))
+                for tensor in output if isinstance(output, tuple) else [output]:
+                    if (
+                        isinstance(tensor, torch.Tensor)
+                        and id(storage := tensor.untyped_storage()) not in alive
+                    ):
+                        alive[id(storage)] = storage.nbytes()
+                        weakref.finalize(storage, alive.pop, id(storage))
+                peak[0] = max(peak[0], sum(alive.values()))
+                return output
+
+        rows = [row([2], [3] * length)]
+        with Watch():
+            policy.backward(rows, weighted_loss(rows))
+        return peak[0]
+
+    # A token's logits alone would take 8,000 bytes, and its line of a mask at least as many.
+    assert 0 < (footprint(4096) - footprint(2048)) / 2048 < 8000
+
+
 def test_entropy_has_no_gradient_unless_it_is_asked_for(tiny_model):
     policy = make_policy(tiny_model)
     policy.backward(mixed_rows(), lambda indexes, log_probs, entropy: entropy.sum())
@@ -247,7 +279,8 @@ def test_no_rows_and_no_wanted_tokens_are_an_empty_batch(tiny_model):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
 def test_the_reference_is_exactly_the_policy_before_training(tiny_model, lora, dtype):
-    policy, rows = make_policy(tiny_model, lora=lora, dtype=dtype), mixed_rows()
+    (policy, path, reason), rows = loaded(tiny_model, lora=lora, dtype=dtype), mixed_rows()
+    assert path == "fast", reason
     before = torch.cat(policy.score(rows))
     train(policy, 2)
     after = torch.cat(policy.score(rows))
