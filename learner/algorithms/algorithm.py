@@ -48,7 +48,7 @@ class Algorithm:
 
     def __init__(self, config: Config, info: ModelInfo) -> None:
         self._config, self._settings = config, config.algorithm
-        self._chains = ChainBuilder(config.algorithm.jepo, info) if config.algorithm.name == "jepo" else None
+        self._chains = ChainBuilder(config, info) if config.algorithm.name == "jepo" else None
 
     def has_signal(self, scored: Scored) -> bool:
         """Whether dynamic sampling keeps the group. JEPO's supervised term always has something to teach."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from common.config.algorithm import JepoConfig
+from common.config import Config
 from common.errors import InputError, RunError
 from common.messages import Completion, Scored, TokenIds
 from learner.model_info import ModelInfo
@@ -17,7 +17,8 @@ class Chain:
     completion: Completion
     length: int
     """How many of the completion's tokens are the chain."""
-    well_formed: bool
+    well_formed: bool | None
+    """None if the split function failed, which is no fault of the model's."""
     marker: tuple[int, ...] = ()
     """The marker, where it had to be appended."""
     answer: tuple[int, ...] = ()
@@ -39,12 +40,14 @@ class Chain:
 
 
 class ChainBuilder:
-    def __init__(self, config: JepoConfig, info: ModelInfo) -> None:
-        self._config, self._info = config, info
+    def __init__(self, config: Config, info: ModelInfo) -> None:
+        self._config = jepo = config.algorithm.jepo
+        self._info, self._rewards = info, {reward.label for reward in config.rewards}
         # A copy, because keeping special tokens as text flips a switch that other threads would see.
         self._tokenizer = copy.deepcopy(info.tokenizer)
-        self._before, after = config.around_reference
-        self._marker = () if config.split else self._encode_setting("marker", config.marker)
+        self._before, after = jepo.around_reference
+        space = " " if jepo.marker[0].isalpha() else ""  # an appended word must not run into the chain's last
+        self._marker = () if jepo.split else self._encode_setting("marker", space + jepo.marker)
         self._encode_setting("before_reference", self._before)
         self._end = (*self._encode_setting("after_reference", after), info.stop_ids[0])
 
@@ -54,9 +57,11 @@ class ChainBuilder:
             raise RunError(f"JEPO needs a reference and the chains' lengths, and task {task.id} lacks one")
         answers: dict[str, tuple[int, ...]] = {}
         chains = []
-        for completion, length in zip(scored.group.completions, lengths, strict=True):
-            whole = Chain(completion, len(completion.token_ids), well_formed=length is not None)
-            chain, written = self._cut(whole, length)
+        # An error that no reward raised is the split function's.
+        failed = {i for e in scored.scores.errors if e.reward not in self._rewards for i in e.completions}
+        for i, (completion, length) in enumerate(zip(scored.group.completions, lengths, strict=True)):
+            whole = Chain(completion, len(completion.token_ids), None if i in failed else length is not None)
+            chain, written = (None, "") if i in failed else self._cut(whole, length)
             if chain is None:
                 chains.append(whole)
                 continue

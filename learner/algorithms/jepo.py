@@ -5,6 +5,7 @@ chain's log-ratio of learner to sampler.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -62,5 +63,6 @@ def chain_advantages(bound: str, estimate: Estimate, log_weights: Tensor) -> Ten
     return scaled * log_weights.exp() if bound == "single_sample" else scaled
 
 
-def format_advantages(well_formed: Tensor) -> Tensor:
-    return standardised(torch.where(well_formed, 0.0, -10.0).double()).clamp(-1, 1)
+def format_advantages(well_formed: Sequence[bool | None]) -> Tensor:
+    rewards = [{True: 0.0, False: -10.0, None: math.nan}[formed] for formed in well_formed]
+    return standardised(torch.tensor(rewards, dtype=torch.float64)).clamp(-1, 1)

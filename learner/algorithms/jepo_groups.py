@@ -100,7 +100,7 @@ def _group(
             "jepo/weight_ess": [effective_size(raw) / len(valid)],
             "jepo/clipped_weight_ratio": clipped.tolist() if corrected else [],
         }
-    formats = settings.format_weight * jepo.format_advantages(torch.tensor([c.well_formed for c in chains]))
+    formats = settings.format_weight * jepo.format_advantages([chain.well_formed for chain in chains])
     staleness, samples = version - scored.group.oldest_version, []
     for i, (chain, sampler) in enumerate(zip(chains, samplers, strict=True)):
         # The chain terms are a mean over the group's rows and the supervised term a sum, hence the size.
@@ -112,7 +112,7 @@ def _group(
 
 def _format_values(chains: list[Chain], valid: list[int]) -> Values:
     return {
-        "jepo/malformed_ratio": [not chain.well_formed for chain in chains],
+        "jepo/malformed_ratio": [chain.well_formed is False for chain in chains],
         "jepo/overflow_ratio": [chain.overflows for chain in chains],
         "jepo/leak_ratio": [chain.leaks for chain in chains],
         "jepo/left_out_ratio": [i not in valid for i in range(len(chains))],

@@ -20,6 +20,6 @@ def kl_penalty(estimator: str, log_probs: Tensor, reference: Tensor, sampler: Te
     d = log_probs - reference
     if estimator != "weighted_k3":
         return {"k2": k2, "k3": k3}[estimator](d)
-    # The weight must keep its gradient even where its value is 1. Without it, k3 descends the reverse KL.
+    # The weight keeps its gradient even where its value is 1. Without that, k3 descends KL(q‖p).
     now = log_probs.detach()
     return bounded_exp(now - sampler).clamp(max=MAX_WEIGHT) * (log_probs - now).exp() * k3(d)

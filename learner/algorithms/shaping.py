@@ -61,8 +61,9 @@ def shape(scored: Scored, config: Config) -> Rewards:
         limit = scored.group.task.max_new_tokens
         lengths = torch.tensor([int(c.loss_mask.sum()) for c in completions], dtype=torch.float64)
         penalty = soft_penalty(lengths, limit, algorithm.soft_buffer or limit / 5, algorithm.soft_penalty)
-        if algorithm.name == "gdpo":  # as a reward of its own it would be normalised, and its size lost
-            name = algorithm.soft_reward or next(iter(shaped))
+        name = algorithm.soft_reward or next(iter(shaped), "")
+        # Under GDPO, a penalty that was a reward of its own would be normalised, and its size lost.
+        if algorithm.name == "gdpo" and name in shaped:
             shaped[name] = shaped[name] - penalty
             total = weighted_sum(shaped, weights, size)
         else:

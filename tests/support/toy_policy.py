@@ -4,7 +4,6 @@ import numpy as np
 import torch
 
 from common.config import Config
-from common.config.algorithm import check_algorithm
 from common.messages import Completion, Group, Prompt, RewardError, Scored, Scores, Task
 from learner.algorithms import Algorithm
 from learner.model_info import ModelInfo
@@ -64,9 +63,9 @@ def make_config(rewards=None, sampling=None, learner=None, model="toy", **algori
         {"use": name, **(entry if isinstance(entry, dict) else {"weight": entry})}
         for name, entry in ({"r": 1} if rewards is None else rewards).items()
     ]
-    config = Config.model_validate(
+    return Config.model_validate(
         {
-            "model": {"name": str(model)},
+            "model": {"name": str(model), "dtype": "float32"},
             "data": {"train": "train.jsonl"},
             "rewards": entries,
             "sampling": sampling or {},
@@ -74,8 +73,6 @@ def make_config(rewards=None, sampling=None, learner=None, model="toy", **algori
             "algorithm": algorithm,
         }
     )
-    check_algorithm(config.algorithm, config.sampling, config.learner, config.rewards)
-    return config
 
 
 def make_algorithm(rewards=None, *, tokenizer=None, context_length=None, **settings):
