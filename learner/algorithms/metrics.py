@@ -49,7 +49,7 @@ def _summary(values: Tensor, mean: str, prefix: str) -> dict[str, float]:
 
 
 def reward_metrics(groups: Sequence[Rewards], *, shaped: bool) -> dict[str, float]:
-    metrics = {}
+    metrics: dict[str, float] = {}
     completions = sum(len(group.total) for group in groups)
     for name in dict.fromkeys(name for group in groups for name in group.raw):
         values = torch.cat([group.raw[name] for group in groups if name in group.raw])
