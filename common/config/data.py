@@ -16,7 +16,7 @@ class Layout(Section):
     prompt_column: str | None = Field(None, min_length=1)
     """The column of text or chat messages. Default: found among the usual names."""
     answer_column: str | None = Field(None, min_length=1)
-    """What rewards get as `answer`; `a.b` reaches into a nested column. Default: found among the usual names."""
+    """What rewards get as `answer`; `a.b` reaches into a nested column. Default: by the usual names."""
     reference_column: str | None = Field(None, min_length=1)
     """What JEPO trains on, where that is not the answer."""
     template: str | None = Field(None, min_length=1)
@@ -122,7 +122,7 @@ class DataConfig(Layout):
     max_prompt_tokens: int = Field(1024, ge=1)
     """Longer prompts are skipped and counted."""
     shuffle: bool = True
-    """Take the rows in an order that `run.seed` sets, a new one in each epoch. Otherwise, in the files' order."""
+    """Take the rows in a new order each epoch, which `run.seed` sets. Otherwise, in the files' order."""
     epochs: Annotated[int, Field(ge=1)] | Literal["auto"] | None = "auto"
     """Passes over the data; `null` is no end. `auto` is as many as `learner.steps` needs, or else one."""
     submitted: bool = False

@@ -113,14 +113,17 @@ def _explain(error: ValidationError, values: Any) -> str:
     if first["type"] in ("value_error", "assertion_error"):
         reason = str(first["ctx"]["error"])
         return f"{key}: {reason}" if key else reason
+    if first["type"] == "string_pattern_mismatch":
+        return f"{key}: {first['input']!r:.60} does not have the allowed form, {first['ctx']['pattern']}"
+    if first["input"] is None and first["type"].endswith("_type"):
+        return f"{key} has no value; give it one, or remove the key"
     wanted = []
     for fault in (fault for where, fault in faults if where == key):
         kind, _, how = fault["type"].partition("_")
         known = kind in _EXPECTED and how in ("type", "parsing", "from_float")
         wanted.append(_EXPECTED[kind] if known else fault["msg"].removeprefix("Input should be "))
-    given = "nothing" if first["input"] is None else f"{first['input']!r:.60}"
-    lead = "expected " if wanted[0][0] != wanted[0][0].upper() or wanted[0][0] == "'" else ""
-    return f"{key}: {lead}{' or '.join(dict.fromkeys(wanted))}, but got {given}"
+    lead = "" if wanted[0][0].isupper() else "expected "
+    return f"{key}: {lead}{' or '.join(dict.fromkeys(wanted))}, but got {first['input']!r:.60}"
 
 
 def _dotted(location: tuple[int | str, ...], values: Any, missing: bool) -> str:

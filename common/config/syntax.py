@@ -36,7 +36,7 @@ def parse(text: str, name: str) -> Any:
         documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value != ""]
         if len(documents) > 1:
             raise InputError(f"{name}:{documents[1].start_mark.line + 1}: a second document; remove the ---")
-        return _Builder(name).build(documents[0]) if documents else None
+        return _Builder(text, name).build(documents[0]) if documents else None
     except yaml.MarkedYAMLError as error:
         raise InputError(_syntax_error(error, text, name)) from None
     except yaml.reader.ReaderError as error:
@@ -51,6 +51,11 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
     problem = error.problem or ""
     if "'\\t'" in problem:
         return f"{name}:{line}: YAML does not allow a tab here; use spaces"
+    if "'`'" in problem:
+        return f"{name}:{line}: remove the Markdown code fence, or quote the text"
+    for number, written in enumerate(text.splitlines()[:line], 1):
+        if re.match(r"[\w -]*:?\xa0", written) and number >= line - 1:
+            return f"{name}:{number}: a no-break space, as web pages leave; replace it with a plain space"
     if "escape" in problem or "hexadecimal" in problem:
         return f"{name}:{line}: a backslash in double quotes starts an escape; use single quotes"
     start = error.context_mark.line + 1 if error.context_mark else line
@@ -62,8 +67,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
 
 
 class _Builder:
-    def __init__(self, name: str) -> None:
-        self.name, self.values = name, 0
+    def __init__(self, text: str, name: str) -> None:
+        self.text, self.name, self.values = text, name, 0
 
     def refuse(self, node: yaml.Node, reason: str) -> InputError:
         return InputError(f"{self.name}:{node.start_mark.line + 1}: {reason}")
@@ -75,10 +80,22 @@ class _Builder:
         if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
             raise self.refuse(node, f"tags such as {node.tag} are not supported")
         if isinstance(node, yaml.ScalarNode):
-            return node.value if node.style else Unquoted(node.value)
+            return self.scalar(node)
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item) for item in node.value]
         return self.mapping(node)
+
+    def scalar(self, node: yaml.ScalarNode) -> str:
+        text, end = node.value, node.end_mark.index
+        if node.style == '"' and re.search(r"[\a\b\f\v\x1b][a-z]{2}", text):
+            raise self.refuse(
+                node, "double quotes turn the \\b of \\boxed into a control code; use single quotes"
+            )
+        if not node.style and " " in text and self.text.startswith(" ###", end):
+            raise self.refuse(
+                node, "' #' starts a comment, which would cut this text short; put it in quotes"
+            )
+        return text if node.style else Unquoted(text)
 
     def mapping(self, node: yaml.Node) -> dict[str, Any]:
         merged: dict[str, Any] = {}

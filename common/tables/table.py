@@ -1,4 +1,4 @@
-"""What every kind of data file looks like once it is open."""
+"""What every kind of data looks like once it is open."""
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
@@ -17,8 +17,8 @@ class BrokenRow(InputError):
     """One row cannot be read. The rows around it can."""
 
 
-def too_large(origin: str) -> BrokenRow:
-    return BrokenRow(f"{origin}: the row is over the limit of {MAX_ROW_BYTES // 2**20} MiB")
+def too_large(origin: str, hint: str = "") -> BrokenRow:
+    return BrokenRow(f"{origin}: the row is over the limit of {MAX_ROW_BYTES // 2**20} MiB{hint}")
 
 
 class Table(ABC):
@@ -27,6 +27,8 @@ class Table(ABC):
     name: str
     fingerprint: str
     """Changes when the rows do."""
+    size: int | None = None
+    """Bytes of data. None where rows are made on demand."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -40,9 +42,12 @@ class Table(ABC):
 
 
 class Joined(Table):
+    """Several files, one after another."""
+
     def __init__(self, name: str, parts: Sequence[Table]) -> None:
-        self.name, self.parts = name, parts
+        self.name, self._parts = name, parts
         self.fingerprint = " ".join(part.fingerprint for part in parts)
+        self.size = sum(part.size or 0 for part in parts)
         self._starts = [0, *accumulate(len(part) for part in parts)]
 
     def __len__(self) -> int:
@@ -50,4 +55,4 @@ class Joined(Table):
 
     def __getitem__(self, index: int) -> tuple[str, Row]:
         part = bisect_right(self._starts, index) - 1
-        return self.parts[part][index - self._starts[part]]
+        return self._parts[part][index - self._starts[part]]

@@ -1,0 +1,46 @@
+"""Data that the `datasets` library keeps: a saved folder, or a dataset on the hub."""
+
+import json
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import InputError
+from .arrow import plain_row
+from .table import MAX_ROW_BYTES, Row, Table, too_large
+
+
+class Dataset(Table):
+    def __init__(self, path: str, splits: Sequence[str], subset: str | None) -> None:
+        saved = Path(path).is_dir()
+        unknown = "" if saved else f"there is no file or folder '{path}', and "
+        try:
+            import datasets
+        except ImportError:
+            raise InputError(
+                f"{unknown}reading '{path}' as a dataset needs: pip install 'rollstream[datasets]'"
+            ) from None
+        try:
+            found = datasets.load_from_disk(path) if saved else datasets.load_dataset(path, subset)
+        except Exception as error:  # it raises many kinds, from the network to a missing subset
+            cause = " ".join(str(error).split())[:300]
+            raise InputError(f"{unknown}the dataset '{path}' cannot be loaded: {cause}") from None
+        self.name = Path(path).name if saved else path
+        if isinstance(found, dict):
+            split = next((split for split in splits if split in found), None)
+            if split is None:
+                raise InputError(f"{path} has no split '{splits[0]}'; set split to one of {', '.join(found)}")
+            found, self.name = found[split], f"{self.name}/{split}"
+        self._rows, self.size = found.with_format("arrow"), found.data.nbytes
+        # The library's own fingerprint changes with its release and with the place of its cache.
+        ends = [self._rows[:8].to_pylist(), self._rows[-8:].to_pylist()]
+        self.fingerprint = f"{len(self)} {zlib.crc32(json.dumps(ends, default=str).encode())}"
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> tuple[str, Row]:
+        origin, row = f"{self.name}:row {index + 1}", self._rows[index]
+        if row.nbytes > MAX_ROW_BYTES:
+            raise too_large(origin)
+        return origin, plain_row(row, origin)

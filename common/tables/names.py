@@ -1,0 +1,24 @@
+"""The names that people give their columns."""
+
+import re
+import unicodedata
+
+# Each is a list of tiers. The first tier with a match decides.
+PROMPT_NAMES = (
+    ("prompt", "messages", "conversation", "conversations", "question", "problem"),
+    ("query", "instruction", "input"),
+    ("prompts", "questions", "problems", "text"),
+)
+ANSWER_NAMES = (
+    ("reward_model.ground_truth",),
+    ("answer", "ground_truth", "final_answer", "short_answer", "expected_answer", "gold_answer", "gold"),
+    ("solution",),
+    ("answers", "target", "label", "reference", "output", "response"),
+)
+HEADER_NAMES = frozenset(name for tier in (*PROMPT_NAMES, *ANSWER_NAMES, ["completion"]) for name in tier)
+"""What marks a row as the header."""
+
+
+def fold(name: str) -> str:
+    """A name without what does not tell columns apart: `Short Answer ` is `short_answer`."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())

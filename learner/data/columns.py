@@ -1,0 +1,192 @@
+"""Which columns of a source hold the prompt, the answer and the reference."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from common.config.data import Layout
+from common.errors import InputError
+from common.tables import Row
+from common.tables.names import ANSWER_NAMES, PROMPT_NAMES, fold
+
+# Braces around anything but a name stay as they are, as in `\boxed{}` or `{"a": 1}`.
+_PLACEHOLDER = re.compile(r"\{\{(\w[\w .-]*)\}\}|\{([^\W\d][\w .-]*)\}")
+_LATEX = re.compile(r"(\\[A-Za-z]+(\{[^{}]*\})*|[_^])$")
+_LISTED = 30
+
+
+@dataclass(frozen=True)
+class Columns:
+    prompt: str | None
+    """None where a template makes the prompt."""
+    placeholders: frozenset[str]
+    answer: str | None
+    reference: str | None
+
+
+def find_key(row: Row, name: str) -> str | None:
+    """The row's own spelling of a name."""
+    if name in row:
+        return name
+    folded = fold(name)
+    return next((key for key in row if fold(key) == folded), None)
+
+
+def lookup(row: Row, name: str) -> Any:
+    """A column's value, where `a.b` may reach into a nested one. Raises `KeyError`."""
+    if (key := find_key(row, name)) is not None:
+        return row[key]
+    outer, dot, inner = name.partition(".")
+    if dot and isinstance(nested := parse_nested(lookup(row, outer)), dict):
+        return lookup(nested, inner)
+    raise KeyError(name)
+
+
+def get(row: Row, name: str | None) -> Any:
+    try:
+        return None if name is None else lookup(row, name)
+    except KeyError:
+        return None
+
+
+def parse_nested(value: Any) -> Any:
+    """An object or a list of objects that a flat file keeps as JSON text. Other values as they are."""
+    if isinstance(value, str) and re.match(r"\s*(\[\s*)?\{", value):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            pass
+    return value
+
+
+def as_text(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def placeholders(template: str) -> list[str]:
+    return [match[2] for match in _PLACEHOLDER.finditer(template) if match[2]]
+
+
+def fill(template: str, names: frozenset[str], row: Row) -> str:
+    """Substitute once, so that braces in a value stay text. Raises `KeyError` for a missing value."""
+
+    def value(match: re.Match[str]) -> str:
+        if match[1]:
+            return f"{{{match[1]}}}"
+        if match[2] not in names:
+            return match[0]
+        if (found := lookup(row, match[2])) is None:
+            raise KeyError(match[2])
+        return as_text(found)
+
+    return _PLACEHOLDER.sub(value, template)
+
+
+def recognise(layout: Layout, rows: Sequence[Row], where: str, reference: bool) -> Columns:
+    """Decide from a sample of the rows. Raises `InputError` rather than guess."""
+    finder = _Finder(rows, where)
+    prompt, names = None, frozenset[str]()
+    if layout.template:
+        names = finder.template_columns(layout.template)
+    elif layout.prompt_column:
+        prompt = finder.require(layout.prompt_column, "prompt_column")
+    else:
+        prompt = finder.prompt()
+    answer = (
+        finder.require(layout.answer_column, "answer_column")
+        if layout.answer_column
+        else finder.answer(prompt)
+    )
+    if reference and layout.reference_column:
+        return Columns(prompt, names, answer, finder.require(layout.reference_column, "reference_column"))
+    return Columns(prompt, names, answer, None)
+
+
+class _Finder:
+    def __init__(self, rows: Sequence[Row], where: str) -> None:
+        self.rows, self.where = rows, where
+        self.names = list(dict.fromkeys(key for row in rows for key in row))
+
+    def refuse(self, problem: str, fix: str) -> InputError:
+        listed = ", ".join(f"{name!r:.60}" for name in self.names[:_LISTED]) or "none"
+        more = ", ..." if len(self.names) > _LISTED else ""
+        return InputError(f"{self.where}: {problem}; its columns are {listed}{more}; {fix}")
+
+    def has(self, name: str) -> bool:
+        for row in self.rows:
+            try:
+                lookup(row, name)
+            except KeyError:
+                continue
+            return True
+        return False
+
+    def require(self, name: str, setting: str) -> str:
+        if not self.has(name):
+            raise self.refuse(f"there is no column '{name}'", f"change data.{setting}")
+        return name
+
+    def template_columns(self, template: str) -> frozenset[str]:
+        names = frozenset(name for name in placeholders(template) if self.has(name))
+        for match in _PLACEHOLDER.finditer(template):
+            if match[2] and match[2] not in names and not _LATEX.search(template, 0, match.start()):
+                fix = f"change data.template, or write {{{match[0]}}} to keep the braces"
+                raise self.refuse(f"there is no column for the template's {match[0]}", fix)
+        if not names:
+            raise self.refuse("the template names no column", "write one in braces, as in {question}")
+        return names
+
+    def candidates(self, tiers: Sequence[Sequence[str]], taken: str | None = None) -> list[str]:
+        for tier in tiers:
+            found = [name for usual in tier for name in self.names if fold(name) == usual and name != taken]
+            found += [usual for usual in tier if "." in usual and self.has(usual)]
+            # Rows may spell one column in two ways; two spellings in one row are two columns.
+            found = [
+                name
+                for index, name in enumerate(found)
+                if not any(
+                    fold(other) == fold(name) and not self.meet(other, name) for other in found[:index]
+                )
+            ]
+            if filled := [
+                name for name in found if any(get(row, name) not in (None, "") for row in self.rows)
+            ]:
+                return filled
+            if found and tiers is PROMPT_NAMES:
+                return found[:1]
+        return []
+
+    def meet(self, one: str, other: str) -> bool:
+        return any(one in row and other in row for row in self.rows)
+
+    def prompt(self) -> str:
+        fix = "set data.prompt_column, or data.template to combine several"
+        found = self.candidates(PROMPT_NAMES)
+        if not found:
+            raise self.refuse("no column has a usual name for a prompt", fix)
+        first, others = found[0], found[1:]
+        # TRL and verl read `prompt`, which is commonly made from a column that stays beside it.
+        is_chat = fold(first) == "prompt" and isinstance(get(self.rows[0], first), list)
+        if is_chat or all(self.holds(first, other) for other in others):
+            return first
+        raise self.refuse(f"the prompt could be {' or '.join(map(repr, found))}", fix)
+
+    def holds(self, outer: str, inner: str) -> bool:
+        def words(value: Any) -> str:
+            if isinstance(value, list):
+                return " ".join(as_text(turn.get("content")) for turn in value if isinstance(turn, dict))
+            return as_text(value).strip()
+
+        return all(words(get(row, inner)) in words(get(row, outer)) for row in self.rows)
+
+    def answer(self, prompt: str | None) -> str | None:
+        found = self.candidates(ANSWER_NAMES, prompt)
+        if any(get(row, other) != get(row, found[0]) for other in found[1:] for row in self.rows):
+            raise self.refuse(
+                f"the answer could be {' or '.join(map(repr, found))}", "set data.answer_column"
+            )
+        return found[0] if found else None

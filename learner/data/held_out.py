@@ -1,0 +1,32 @@
+"""The prompts of a held-out set."""
+
+from collections import Counter
+
+from common.config import Config
+from common.messages import Prompt
+
+from ..model_info import ModelInfo
+from .prompts import Unusable
+from .source import MAX_SEARCH_ROWS, OpenSource
+
+
+def read_held_out(config: Config, info: ModelInfo, name: str) -> tuple[list[Prompt], dict[str, int]]:
+    """A seeded sample of distinct prompts, in the file's order, and the rows skipped on the way."""
+    settings = config.data.eval[name]
+    source = OpenSource(config, info, settings, f"data.eval.{name}")
+    wanted = settings.max_prompts or config.evaluation.max_prompts
+    chosen: dict[bytes, tuple[int, Prompt]] = {}
+    skipped = Counter[str]()
+    for place in range(min(len(source), MAX_SEARCH_ROWS + 10 * wanted)):
+        index = place if len(source) <= wanted else source.shuffled(place)
+        try:
+            prompt = source.prompt(index)
+        except Unusable as error:
+            skipped[error.reason] += 1
+            continue
+        # A repeated prompt would narrow the confidence interval without adding evidence.
+        if chosen.setdefault(prompt.token_ids.tobytes(), (index, prompt))[0] != index:
+            skipped["duplicate"] += 1
+        if len(chosen) == wanted:
+            break
+    return [prompt for _, prompt in sorted(chosen.values(), key=lambda pair: pair[0])], dict(skipped)

@@ -1,0 +1,218 @@
+"""From one row to the tokens that the model sees."""
+
+import ast
+import re
+from typing import Any
+
+import structlog
+
+from common.config import Config
+from common.config.data import Layout
+from common.errors import InputError
+from common.messages import Prompt
+from common.tables import Row
+
+from ..model_info import ModelInfo
+from .columns import Columns, as_text, fill, find_key, get, parse_nested
+
+log = structlog.get_logger()
+
+_CHARACTERS_PER_TOKEN = 128  # far above any real text, so that a huge row is not tokenised just to be skipped
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_OUR_OPTIONS = {
+    *("tokenize", "add_generation_prompt", "continue_final_message", "tools", "conversation", "messages"),
+    *("padding", "truncation", "max_length", "return_tensors", "return_dict"),
+}
+
+Messages = list[dict[str, Any]]
+
+
+class Unusable(Exception):
+    """A row that can be read and still makes no prompt."""
+
+    def __init__(self, reason: str, detail: str, tokens: int = 0) -> None:
+        super().__init__(detail)
+        self.reason, self.tokens = reason, tokens
+
+
+def prompt_limit(config: Config, info: ModelInfo) -> int:
+    if info.context_length is None:
+        return config.data.max_prompt_tokens
+    if info.context_length <= config.longest_completion:
+        raise InputError(
+            f"max_new_tokens of {config.longest_completion} leaves no room for a prompt in the model's "
+            f"context of {info.context_length} tokens; lower sampling.max_new_tokens"
+        )
+    return min(config.data.max_prompt_tokens, info.context_length - config.longest_completion)
+
+
+class PromptMaker:
+    def __init__(self, config: Config, info: ModelInfo, layout: Layout) -> None:
+        self.layout, self.limit = layout, prompt_limit(config, info)
+        self.needs_reference = config.algorithm.name == "jepo"
+        self._limit_source = (
+            "data.max_prompt_tokens"
+            if self.limit == config.data.max_prompt_tokens
+            else "the model's context less max_new_tokens"
+        )
+        self._tokenizer = tokenizer = info.tokenizer
+        self._options = layout.chat_template_options or {}
+        if ours := sorted(_OUR_OPTIONS & set(self._options)):
+            raise InputError(f"data.chat_template_options: '{ours[0]}' cannot be set here; remove it")
+        has_template = bool(tokenizer.chat_template or self._options.get("chat_template"))
+        if layout.chat and not has_template:
+            raise InputError(f"data.chat is true, but {config.model.name} has no chat template; remove it")
+        self._chat = has_template and layout.chat is not False
+
+        with_special, without = (tokenizer.encode("a", add_special_tokens=flag) for flag in (True, False))
+        self._adds_bos = with_special[:1] == [tokenizer.bos_token_id] != without[:1]
+        self._special = tuple(
+            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
+        )
+        self._tools_checked = False
+        if layout.tools and not self._shows(layout.tools):
+            raise InputError(
+                "data.tools would not reach the model: no chat template is in use, or it has no place for "
+                "tools; describe them in data.system_prompt instead"
+            )
+
+    def make(self, row: Row, origin: str, columns: Columns) -> Prompt:
+        """Raises `Unusable`."""
+        content, final_turn = self._content(row, columns)
+        answer = get(row, columns.answer)
+        if final_turn is not None and answer in (None, ""):
+            answer = final_turn
+        reference = None
+        if self.needs_reference:
+            reference = as_text(get(row, columns.reference) if columns.reference else final_turn or answer)
+            if not reference.strip():
+                raise Unusable(
+                    "no_reference", "JEPO needs a reference, and it is empty; see data.reference_column"
+                )
+
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        if self.layout.system_prompt and messages[0]["role"] not in ("system", "developer"):
+            messages = [{"role": "system", "content": self.layout.system_prompt}, *messages]
+        # Text that starts with a special token has been through a chat template already.
+        rendered = isinstance(content, str) and self.layout.chat is None and content.startswith(self._special)
+        if rendered and self.layout.system_prompt:
+            raise Unusable(
+                "template_error", "the text is templated already, so data.system_prompt has no place"
+            )
+        tools = self._tools(row, origin)
+        text = self._render(messages, tools) if self._chat and not rendered else _plain(messages)
+
+        prompt_key = columns.prompt and find_key(row, columns.prompt)
+        return Prompt(
+            token_ids=self._encode(text),
+            content=content if isinstance(content, str) else messages,
+            answer=answer,
+            reference=reference,
+            columns={name: value for name, value in row.items() if name != prompt_key},
+            origin=origin,
+        )
+
+    def _content(self, row: Row, columns: Columns) -> tuple[str | Messages, Any]:
+        """The prompt, and the final assistant turn that was taken off it."""
+        if self.layout.template:
+            if not any(as_text(get(row, name)).strip() for name in columns.placeholders):
+                raise Unusable("no_prompt", "the template's columns are empty or missing")
+            try:
+                return fill(self.layout.template, columns.placeholders, row), None
+            except KeyError as error:
+                raise Unusable("no_prompt", f"the template's column {error} has no value") from None
+        value = get(row, columns.prompt)
+        if isinstance(value, str) and _CHAT_AS_TEXT.match(value):
+            value = _parse_chat(value)
+        if isinstance(value, list | dict) and value:
+            return _conversation(value if isinstance(value, list) else [value])
+        if isinstance(value, list | dict) or not as_text(value).strip():
+            raise Unusable("no_prompt", f"the column '{columns.prompt}' is empty or missing")
+        return as_text(value), None
+
+    def _tools(self, row: Row, origin: str) -> Messages | None:
+        own = parse_nested(get(row, "tools"))
+        if not (own and isinstance(own, list) and all(isinstance(tool, dict) for tool in own)):
+            return self.layout.tools or None
+        if not self._tools_checked:
+            self._tools_checked = True
+            if not self._shows(own):
+                log.warning("no chat template shows the tools column to the model", row=origin)
+        return own
+
+    def _shows(self, tools: Messages) -> bool:
+        probe = [{"role": "user", "content": "a"}]
+        try:
+            return self._chat and self._render(probe, tools) != self._render(probe, None)
+        except Unusable:
+            return True  # the rows will report it, with the template's own words
+
+    def _render(self, messages: Messages, tools: Messages | None) -> str:
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                messages, tools=tools, tokenize=False, add_generation_prompt=True, **self._options
+            )
+        except Exception as error:  # a template is a small program, and may raise anything
+            raise Unusable("template_error", f"the chat template refuses it: {error!s:.200}") from None
+        return text
+
+    def _encode(self, text: str) -> list[int]:
+        over = f"over the limit of {self.limit:,} tokens ({self._limit_source})"
+        if len(text) > self.limit * _CHARACTERS_PER_TOKEN:
+            raise Unusable("too_long", f"the prompt has {len(text):,} characters, {over}")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise Unusable("bad_text", "the prompt holds half of a surrogate pair") from None
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        # The tokenizer, the template and the text may each want to write BOS.
+        bos = self._tokenizer.bos_token_id
+        start = next((index for index, token in enumerate(ids) if token != bos), None)
+        if start is None:
+            raise Unusable("no_prompt", "the prompt has no tokens")
+        ids = [bos, *ids[start:]] if start or self._adds_bos else ids
+        if len(ids) > self.limit:
+            raise Unusable("too_long", f"the prompt has {len(ids):,} tokens, {over}", len(ids))
+        return ids
+
+
+def _plain(messages: Messages) -> str:
+    return "\n\n".join(message["content"] for message in messages if message["content"])
+
+
+def _parse_chat(text: str) -> Any:
+    """Messages in a cell: as JSON, or as the Python literal that pandas writes."""
+    if not isinstance(value := parse_nested(text), str):
+        return value
+    try:
+        return parse_nested(as_text(ast.literal_eval(text.strip())))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise Unusable("bad_messages", "the prompt looks like chat messages, but is not valid JSON") from None
+
+
+def _conversation(turns: list[Any]) -> tuple[Messages, Any]:
+    messages = [_message(turn) for turn in turns]
+    final_turn = None
+    while messages and messages[-1]["role"] == "assistant":
+        turn = messages.pop()
+        final_turn = final_turn or turn.get("tool_calls") or turn["content"]
+    if not any(message["content"].strip() for message in messages):
+        raise Unusable("no_prompt", "the messages hold nothing to answer")
+    return messages, final_turn
+
+
+def _message(turn: Any) -> dict[str, Any]:
+    if isinstance(turn, dict) and {"from", "value"} <= turn.keys():  # ShareGPT's layout
+        turn = {"role": turn["from"], "content": turn["value"]}
+    if not (isinstance(turn, dict) and isinstance(turn.get("role"), str)):
+        raise Unusable("bad_messages", f"a message needs a role and a content, but one is {turn!r:.80}")
+    content = turn.get("content")
+    if content is None and not turn.get("tool_calls"):
+        raise Unusable("bad_messages", f"a message has no content: {turn!r:.80}")
+    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+        if not all(isinstance(part.get("text"), str) for part in content):
+            raise Unusable("bad_messages", "a message holds more than text, such as an image")
+        content = "".join(part["text"] for part in content)
+    role = turn["role"].strip().lower()
+    return {**turn, "role": _ROLES.get(role, role), "content": as_text(content)}

@@ -1,0 +1,103 @@
+"""One source, open: its rows as prompts."""
+
+from collections.abc import Iterator
+
+from common.config import Config
+from common.config.data import HeldOutSet, Rows
+from common.errors import InputError
+from common.messages import Prompt
+from common.tables import Row, Table, open_table
+
+from ..model_info import ModelInfo
+from .columns import get, placeholders, recognise
+from .generated import ReasoningGym
+from .order import shuffled
+from .prompts import PromptMaker, Unusable
+
+MAX_SEARCH_ROWS = 20_000
+"""Rows tried before a source counts as having none that fit."""
+
+_READ_WHOLE_ROWS, _READ_WHOLE_BYTES = 50_000, 32 * 2**20
+_SAMPLE_ROWS = 32
+
+
+class OpenSource:
+    def __init__(self, config: Config, info: ModelInfo, source: Rows, key: str) -> None:
+        """The key is the source's place in the config, such as `data.train.0`."""
+        self.key, self._seed = key, config.run.seed
+        held_out = isinstance(source, HeldOutSet)
+        layout = config.data.layout(source)
+        self.table: Table
+        try:
+            if source.path is None:
+                self.table = ReasoningGym(source, None if held_out else f"{self._seed} {key}")
+                names = {
+                    "prompt_column",
+                    "answer_column",
+                    "reference_column",
+                }  # those in `data` are for files
+                layout = layout.model_copy(update=source.model_dump(include=names))
+            else:
+                named = [layout.prompt_column, layout.answer_column, *placeholders(layout.template or "")]
+                self.table = open_table(
+                    source.path,
+                    split=source.split,
+                    subset=source.subset,
+                    held_out=held_out,
+                    columns=[name for name in named if name],
+                )
+        except InputError as error:
+            raise InputError(f"{key}: {error}") from None
+        if not len(self.table):
+            raise InputError(f"{key}: {source.path} has no rows")
+
+        sample = self._read_sample()
+        if (
+            held_out
+            and not source.reference_column
+            and all(get(r, layout.reference_column) is None for r in sample)
+        ):
+            layout = layout.model_copy(update={"reference_column": None})
+        self._maker = PromptMaker(config, info, layout)
+        self.columns = recognise(layout, sample, self.table.name, self._maker.needs_reference)
+        self.usable = self._find_usable()
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def prompt(self, index: int) -> Prompt:
+        """Raises `BrokenRow` or `Unusable`, with the row's origin in the message."""
+        origin, row = self.table[index]
+        try:
+            return self._maker.make(row, origin, self.columns)
+        except Unusable as error:
+            raise Unusable(error.reason, f"{origin}: {error}", error.tokens) from None
+
+    def shuffled(self, place: int, epoch: int = 0) -> int:
+        return shuffled(place, len(self), f"{self._seed} {self.key} {epoch}")
+
+    def spread(self, count: int) -> Iterator[int]:
+        """Rows from all over the table, the same whatever the seed."""
+        return (shuffled(place, len(self), "") for place in range(min(count, len(self))))
+
+    def read_whole(self, max_rows: int, max_bytes: int) -> None:
+        """Raise at the first broken row, if the table is no larger than this."""
+        if self.table.size is not None and self.table.size <= max_bytes and len(self) <= max_rows:
+            for _ in self.table:
+                pass
+
+    def _read_sample(self) -> list[Row]:
+        """Rows to recognise the columns by. A broken row met here stops the start."""
+        self.read_whole(_READ_WHOLE_ROWS, _READ_WHOLE_BYTES)
+        # The last row is where an interrupted download or export shows.
+        return [self.table[index][1] for index in sorted({0, len(self) - 1, *self.spread(_SAMPLE_ROWS)})]
+
+    def _find_usable(self) -> Prompt:
+        first = None
+        for index in range(len(self)) if len(self) <= MAX_SEARCH_ROWS else self.spread(MAX_SEARCH_ROWS):
+            try:
+                return self.prompt(index)
+            except Unusable as error:
+                first = first or error
+        tried = "no row" if len(self) <= MAX_SEARCH_ROWS else f"none of {MAX_SEARCH_ROWS:,} rows tried"
+        raise InputError(f"{self.key}: {tried} of {self.table.name} can be used; for example {first}")

@@ -1,0 +1,89 @@
+"""A look through the data, for `rollstream check`."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+from common.messages import Prompt
+
+from .prompts import Unusable
+from .source import OpenSource
+
+MAX_ROWS = 10_000
+MAX_TOKENS = 3_000_000
+_MAX_GENERATED_ROWS = 500
+_READ_WHOLE_ROWS, _READ_WHOLE_BYTES = 200_000, 256 * 2**20
+_EXAMPLES = 5
+# What JSON makes of `\boxed` and `\frac`, and what terminals and wrong encodings leave behind.
+_DAMAGE = re.compile("[\x00\x08\x0c\x1b\ufffd]|Ã[\xa0-\xbf]|â€")
+
+
+@dataclass
+class Survey:
+    """Counts are of the rows examined, which on large data are a sample."""
+
+    examples: list[Prompt]
+    """The first usable rows."""
+    examined: int = 0
+    lengths: list[int] = field(default_factory=list)
+    skipped: Counter[str] = field(default_factory=Counter)
+    first_skipped: dict[str, str] = field(default_factory=dict)
+    duplicates: int = 0
+    without_answer: int = 0
+    damaged: list[str] = field(default_factory=list)
+    questions: dict[bytes, str] = field(default_factory=dict)
+    """An origin for each `question_key`."""
+
+
+def question_key(prompt: Prompt) -> bytes:
+    """The same for two prompts that differ only in system prompt, spacing or letter case."""
+    return blake2b(
+        " ".join(_words(prompt).casefold().split()).encode(errors="replace"), digest_size=12
+    ).digest()
+
+
+def _words(prompt: Prompt) -> str:
+    if isinstance(prompt.content, str):
+        return prompt.content
+    turns = [turn for turn in prompt.content if turn["role"] != "system"] or prompt.content
+    return " ".join(turn["content"] for turn in turns)
+
+
+def survey(source: OpenSource) -> Survey:
+    """Raises `InputError` at a broken row."""
+    source.read_whole(_READ_WHOLE_ROWS, _READ_WHOLE_BYTES)
+    found, seen, tokens = Survey(_first_prompts(source)), set(), 0
+    for index in source.spread(_MAX_GENERATED_ROWS if source.table.size is None else MAX_ROWS):
+        if tokens > MAX_TOKENS:
+            break
+        found.examined += 1
+        try:
+            prompt = source.prompt(index)
+        except Unusable as error:
+            found.skipped[error.reason] += 1
+            found.first_skipped.setdefault(error.reason, str(error))
+            tokens += error.tokens
+            continue
+        tokens += len(prompt.token_ids)
+        found.lengths.append(len(prompt.token_ids))
+        key = blake2b(prompt.token_ids.tobytes(), digest_size=12).digest()
+        found.duplicates += key in seen
+        seen.add(key)
+        found.without_answer += prompt.answer in (None, "")
+        found.questions.setdefault(question_key(prompt), prompt.origin)
+        if _DAMAGE.search(f"{_words(prompt)} {prompt.answer}"):
+            found.damaged.append(prompt.origin)
+    return found
+
+
+def _first_prompts(source: OpenSource) -> list[Prompt]:
+    prompts = []
+    for index in range(min(len(source), MAX_ROWS)):
+        try:
+            prompts.append(source.prompt(index))
+        except Unusable:
+            continue
+        if len(prompts) == _EXAMPLES:
+            break
+    return prompts or [source.usable]

@@ -1,0 +1,162 @@
+"""`rollstream check`: all that can be known about a run before any weights are loaded."""
+
+import asyncio
+import json
+from collections import Counter
+from statistics import fmean, median_low
+from typing import Any
+
+from actors.scoring import Scorer
+from common.config import Config
+from common.errors import InputError
+from common.logs import printable
+from common.messages import Prompt
+from learner.algorithms import Algorithm
+from learner.data import TrainingData, read_held_out
+from learner.data.columns import as_text
+from learner.data.prompts import prompt_limit
+from learner.data.source import OpenSource
+from learner.data.survey import Survey, question_key, survey
+from learner.model_info import ModelInfo, load_model_info
+
+from .check_text import describe
+from .memory import estimate_memory
+
+_NO_ANSWER = "I do not know."
+_HELD_OUT_EXAMPLES = 3
+
+Report = dict[str, Any]
+
+
+def check(config: Config, as_json: bool) -> None:
+    """Print a report, or raise `InputError` at the first thing that would stop a run."""
+    report = examine(config)
+    print(json.dumps(report) if as_json else printable(describe(report)))
+
+
+def examine(config: Config) -> Report:
+    info = load_model_info(config.model)
+    Algorithm(config, info)
+    data = TrainingData(config, info)
+    surveys = [survey(source) for source in data.sources]
+    held_out = {name: read_held_out(config, info, name) for name in config.data.eval}
+
+    examples = [prompt for found in surveys for prompt in found.examples]
+    tried = examples + [prompt for prompts, _ in held_out.values() for prompt in prompts[:_HELD_OUT_EXAMPLES]]
+    lengths = [length for found in surveys for length in found.lengths]
+    limit = prompt_limit(config, info)
+    questions = {key: origin for found in surveys for key, origin in found.questions.items()}
+    examined = sum(found.examined for found in surveys)
+    report = {
+        "rows": data.rows,
+        "examined": examined,
+        "sampled": examined < data.rows,
+        "skipped": dict(sum((found.skipped for found in surveys), Counter())),
+        "duplicates": sum(found.duplicates for found in surveys),
+        "prompt_limit": limit,
+        "prompt_tokens": _spread(lengths),
+        "examples": [_example(prompt, info) for prompt in examples or tried],
+        "sources": [
+            _source(source, found, weight / sum(data.weights))
+            for source, found, weight in zip(data.sources, surveys, data.weights, strict=True)
+        ],
+        "held_out": {name: _held_out(*read, questions) for name, read in held_out.items()},
+        "rewards": asyncio.run(_try_rewards(config, info, tried)),
+        "memory": estimate_memory(config, info, max(lengths, default=limit)),
+    }
+    return {**report, "warnings": _warnings(report, surveys)}
+
+
+def _spread(lengths: list[int]) -> dict[str, int]:
+    return {"min": min(lengths), "median": median_low(lengths), "max": max(lengths)} if lengths else {}
+
+
+def _example(prompt: Prompt, info: ModelInfo) -> Report:
+    ids = prompt.token_ids.tolist()
+    return {
+        "origin": prompt.origin,
+        "text": info.tokenizer.decode(ids, clean_up_tokenization_spaces=False),
+        "token_ids": ids,
+        "answer": prompt.answer,
+        "reference": prompt.reference,
+        "columns": list(prompt.columns),
+    }
+
+
+def _source(source: OpenSource, found: Survey, share: float) -> Report:
+    return {
+        "name": source.table.name,
+        "rows": len(source),
+        "examined": found.examined,
+        "share": share,
+        "prompt_column": source.columns.prompt,
+        "answer_column": source.columns.answer,
+        "without_answer": found.without_answer,
+        "skipped": dict(found.skipped),
+        "skipped_examples": found.first_skipped,
+    }
+
+
+def _held_out(prompts: list[Prompt], skipped: dict[str, int], questions: dict[bytes, str]) -> Report:
+    shared = [[p.origin, questions[key]] for p in prompts if (key := question_key(p)) in questions]
+    return {
+        "prompts": len(prompts),
+        "skipped": skipped,
+        "prompt_tokens": _spread([len(prompt.token_ids) for prompt in prompts]),
+        "overlap": len(shared),
+        "overlap_examples": shared[:3],
+    }
+
+
+async def _try_rewards(config: Config, info: ModelInfo, prompts: list[Prompt]) -> Report:
+    """What each reward gives when the completion is the row's own answer."""
+    scorer = Scorer(config, info.files())
+    await scorer.start()
+    values: dict[str, list[float | None]] = {reward.label: [] for reward in config.rewards}
+    try:
+        for prompt in prompts:
+            text = as_text(prompt.answer) or prompt.reference or _NO_ANSWER
+            scores = await scorer.score_texts(prompt, [text])
+            for error in scores.errors:
+                raise InputError(
+                    f"reward '{error.reward}' fails on {prompt.origin}, given the completion {text!r:.80}:\n"
+                    f"{error.traceback.rstrip()}"
+                )
+            for name, (value,) in scores.rewards.items():
+                values.setdefault(name, []).append(value)
+    finally:
+        await scorer.close()
+    numbers = {name: [value for value in given if value is not None] for name, given in values.items()}
+    return {
+        name: {"mean": fmean(numbers[name]) if numbers[name] else None, "values": given}
+        for name, given in values.items()
+    }
+
+
+def _warnings(report: Report, surveys: list[Survey]) -> list[str]:
+    warnings = []
+    for source, found in zip(report["sources"], surveys, strict=True):
+        if 10 * found.skipped.total() > found.examined:
+            share = found.skipped.total() / found.examined
+            warnings.append(f"{share:.0%} of the rows of {source['name']} are skipped.")
+        if found.damaged:
+            warnings.append(
+                f"{len(found.damaged):,} of the rows, such as {found.damaged[0]}, hold control characters or "
+                "garbled letters. In JSON, \\boxed must be written \\\\boxed."
+            )
+    for name, held_out in report["held_out"].items():
+        if held_out["overlap"]:
+            own, trained = held_out["overlap_examples"][0]
+            warnings.append(
+                f"The training data has {held_out['overlap']:,} of the prompts of the held-out set '{name}', "
+                f"which flatters its score: {own} is {trained}."
+            )
+    for name, reward in report["rewards"].items():
+        if reward["values"] and reward["mean"] is None:
+            warnings.append(f"The reward '{name}' gave None for every row tried. Does it lack a column?")
+        elif reward["values"] and not any(reward["values"]):
+            warnings.append(
+                f"The reward '{name}' gave 0 for every reference answer tried. That is expected only if it "
+                "wants more than the bare answer, such as a format."
+            )
+    return warnings

@@ -1,0 +1,87 @@
+"""The report of `rollstream check`, for people. It is plain text, so nothing in a row is taken for markup."""
+
+from textwrap import indent
+from typing import Any
+
+from learner.data.columns import as_text
+
+_PROMPT_CHARACTERS = 4000
+_ANSWER_CHARACTERS = 300
+
+
+def describe(report: dict[str, Any]) -> str:
+    sections = {
+        "Training data": _training(report),
+        "Held-out sets": [_held_out(name, found) for name, found in report["held_out"].items()],
+        "Rewards for the reference answer": [_reward(*pair) for pair in report["rewards"].items()],
+        "Memory, estimated": [_memory(role, parts) for role, parts in report["memory"].items()],
+        "Warnings": report["warnings"],
+    }
+    blocks = [_example(example) for example in report["examples"][:1]]
+    blocks += [f"{title}\n" + indent("\n".join(lines), "  ") for title, lines in sections.items() if lines]
+    return "\n\n".join([*blocks, "The check passed."])
+
+
+def _shorten(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [{len(text) - limit:,} characters not shown] {text[-limit // 2 :]}"
+
+
+def _example(example: dict[str, Any]) -> str:
+    def quoted(text: str, limit: int) -> str:
+        return "\n".join(f"  | {line}" for line in _shorten(text, limit).split("\n"))
+
+    lines = [
+        f"The first prompt as the model sees it ({example['origin']}, {len(example['token_ids']):,} tokens)",
+        quoted(example["text"], _PROMPT_CHARACTERS),
+    ]
+    for part in ("answer", "reference"):
+        if text := as_text(example[part]):
+            lines += [f"Its {part}", quoted(text, _ANSWER_CHARACTERS)]
+    return "\n".join(lines)
+
+
+def _training(report: dict[str, Any]) -> list[str]:
+    lines = []
+    for source in report["sources"]:
+        prompt = f"'{source['prompt_column']}'" if source["prompt_column"] else "the template"
+        answer = f"answer from '{source['answer_column']}'" if source["answer_column"] else "no answer column"
+        share = f", {source['share']:.1%} of the mix" if len(report["sources"]) > 1 else ""
+        lines.append(f"{source['name']}: {source['rows']:,} rows{share}; prompt from {prompt}, {answer}")
+        if source["examined"] < source["rows"]:
+            lines.append(f"  the counts are of a sample of {source['examined']:,} rows")
+        for reason, count in source["skipped"].items():
+            lines.append(f"  {count:,} skipped as {reason}, such as {source['skipped_examples'][reason]}")
+        if source["without_answer"]:
+            lines.append(f"  {source['without_answer']:,} without an answer")
+    if tokens := report["prompt_tokens"]:
+        lines.append(
+            f"prompt tokens: {tokens['min']:,} to {tokens['max']:,}, median {tokens['median']:,}, "
+            f"limit {report['prompt_limit']:,}"
+        )
+        lines.append(
+            f"{sum(report['skipped'].values()):,} skipped, {report['duplicates']:,} duplicates (kept)"
+        )
+    return lines
+
+
+def _held_out(name: str, found: dict[str, Any]) -> str:
+    skipped = "".join(f", {count:,} skipped as {reason}" for reason, count in found["skipped"].items())
+    overlap = f"{found['overlap']:,} also in the training rows examined"
+    return f"{name}: {found['prompts']:,} prompts{skipped}; {overlap}"
+
+
+def _reward(name: str, found: dict[str, Any]) -> str:
+    values = ", ".join("None" if value is None else f"{value:.3g}" for value in found["values"][:12])
+    return f"{name}: {values or 'loaded; there is no row to try it on'}"
+
+
+def _memory(role: str, parts: dict[str, int]) -> str:
+    def size(count: int) -> str:
+        return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+    on_device = {part: count for part, count in parts.items() if part != "host copy"}
+    listed = ", ".join(f"{part} {size(count)}" for part, count in on_device.items())
+    host = size(parts["host copy"])
+    return f"{role}: {size(sum(on_device.values()))} on its device ({listed}), and a host copy of {host}"

@@ -1,0 +1,81 @@
+"""What each role will need, worked out from the model's config. No weights are read."""
+
+import copy
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from common.config import Config
+from common.errors import InputError
+from learner.model_info import ModelInfo
+from learner.policy.loading import add_adapter, choose_dtype, first_line
+
+_LOGIT_CHUNK = 2**25  # the learner never holds more logits than a few chunks of this many
+
+
+def estimate_memory(config: Config, info: ModelInfo, prompt_tokens: int) -> dict[str, dict[str, int]]:
+    """Bytes by role and part, for one rank and one generator, when prompts have this length."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    size = 2 if choose_dtype(config.model, device) == "bfloat16" else 4
+    frozen, trained = count_parameters(config, info)
+    weights = frozen or trained
+    learner, text = config.learner, info.config.get_text_config()
+    shards = learner.devices if learner.sharding == "fsdp" else 1
+    sequence = prompt_tokens + config.longest_completion
+    has_reference = config.algorithm.needs_reference and not frozen
+    # A whole model is cast for each pass, while an adapter's base is kept in the compute type.
+    cast = 2 * trained if size == 2 else 0
+
+    in_flight = learner.max_in_flight or (config.algorithm.max_staleness + 1) * learner.groups_per_step
+    completions = -(-in_flight * config.sampling.group_size // max(config.generator.replicas, 1))
+    completions = min(completions, config.generator.max_completions or completions)
+    roles = {
+        "learner": {
+            "weights": (size * frozen + 4 * trained + cast) // shards,
+            "gradients": 4 * trained // shards,
+            "optimiser": 8 * trained // shards,
+            "reference": (4 if shards > 1 else size) * weights // shards if has_reference else 0,
+            "activations": _activations(text, config, max(learner.micro_batch_tokens, sequence), size),
+            "host copy": size * (frozen + trained),
+        },
+        "generator": {
+            "weights": size * weights,
+            "KV cache": completions * sequence * _cache_values(text) * size,
+            "host copy": size * (frozen + trained),
+        },
+    }
+    return {role: {part: n for part, n in parts.items() if n} for role, parts in roles.items()}
+
+
+def count_parameters(config: Config, info: ModelInfo) -> tuple[int, int]:
+    """Frozen and trained."""
+    if getattr(info.config, "quantization_config", None):
+        raise InputError(f"model.name: '{config.model.name}' is quantised; name its full-precision original")
+    trusted = bool(config.model.options.get("trust_remote_code"))
+    with torch.device("meta"):
+        try:
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(info.config), trust_remote_code=trusted)
+        except (ValueError, ImportError) as error:
+            raise InputError(f"model.name: cannot build '{config.model.name}': {first_line(error)}") from None
+        if config.model.lora:
+            add_adapter(model, config.model.lora)
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    return sum(p.numel() for p in model.parameters()) - trained, trained
+
+
+def _cache_values(text: Any) -> int:
+    """Keys and values that one token leaves in all layers."""
+    heads = getattr(text, "num_attention_heads", 0)
+    width = getattr(text, "head_dim", None) or text.hidden_size // max(heads, 1)
+    return int(2 * text.num_hidden_layers * (getattr(text, "num_key_value_heads", None) or heads) * width)
+
+
+def _activations(text: Any, config: Config, tokens: int, size: int) -> int:
+    hidden, layers = text.hidden_size, text.num_hidden_layers
+    inner = getattr(text, "intermediate_size", None) or 4 * hidden
+    inner = max(inner) if isinstance(inner, list) else inner
+    # Two norms in float32; the inputs of five projections, queries, keys and values; the gated MLP.
+    layer = 4 * 4 * hidden + size * (9 * hidden + 4 * inner)
+    kept = layer + layers * 4 * hidden if config.learner.gradient_checkpointing else layers * layer
+    return int(tokens * kept + min(tokens * text.vocab_size, _LOGIT_CHUNK) * (3 * size + 8))
