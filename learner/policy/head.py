@@ -33,7 +33,8 @@ class Head:
         self, hidden: Tensor, layer: Any, batch: MicroBatch, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
         """`hidden` has a row for each of the batch's distributions."""
-        log_probs, entropy = _Chunked.apply(hidden.to(dtype), layer.weight, layer.bias, self, batch)
+        chunked: Any = _Chunked
+        log_probs, entropy = chunked.apply(hidden.to(dtype), layer.weight, layer.bias, self, batch)
         return log_probs, entropy[batch.owners]
 
     def tempered(self, raw: Tensor, temperatures: Tensor) -> Tensor:

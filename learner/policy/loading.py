@@ -35,12 +35,13 @@ def load_model(model: ModelConfig, info: ModelInfo, dtype: torch.dtype) -> Any:
     options = {"revision": model.revision, "trust_remote_code": False, **copy.deepcopy(model.options)}
     if getattr(info.config.get_text_config(), "attn_logit_softcapping", None):
         options.setdefault("attn_implementation", "eager")  # SDPA would drop the cap without a word.
+    options |= {"dtype": dtype, "output_loading_info": True}
     logging.disable_progress_bar()
     try:
-        options |= {"dtype": dtype, "output_loading_info": True}
-        loaded, report = AutoModelForCausalLM.from_pretrained(model.name, **options)
+        outcome: Any = AutoModelForCausalLM.from_pretrained(model.name, **options)
     except (OSError, ValueError, TypeError, ImportError, RuntimeError, SafetensorError) as error:
         raise InputError(f"model.name: cannot load '{model.name}': {first_line(error)}") from None
+    loaded, report = outcome
     if missing := report["missing_keys"]:
         raise InputError(
             f"model.name: '{model.name}' lacks {len(missing)} of a language model's weights, "
