@@ -23,6 +23,8 @@ def estimate_memory(config: Config, info: ModelInfo, prompt_tokens: int) -> dict
     learner, text = config.learner, info.config.get_text_config()
     shards = learner.devices if learner.sharding == "fsdp" else 1
     sequence = prompt_tokens + config.longest_completion
+    step_tokens = learner.groups_per_step * config.sampling.group_size * sequence
+    pass_tokens = max(min(learner.micro_batch_tokens, step_tokens), sequence)
     has_reference = config.algorithm.needs_reference and not frozen
     # A whole model is cast for each pass, while an adapter's base is kept in the compute type.
     cast = 2 * trained if size == 2 else 0
@@ -36,7 +38,7 @@ def estimate_memory(config: Config, info: ModelInfo, prompt_tokens: int) -> dict
             "gradients": 4 * trained // shards,
             "optimiser": 8 * trained // shards,
             "reference": (4 if shards > 1 else size) * weights // shards if has_reference else 0,
-            "activations": _activations(text, config, max(learner.micro_batch_tokens, sequence), size),
+            "activations": _activations(text, config, pass_tokens, size),
             "host copy": size * (frozen + trained),
         },
         "generator": {

@@ -89,8 +89,8 @@ class TransformersEngine:
         self._commands.put(None)
         await asyncio.to_thread(self._ended.result)
 
-    async def _between_tokens(self, action: Callable[[], None]) -> None:
-        done: Future[None] = Future()
+    async def _between_tokens(self, action: Callable[[], object]) -> None:
+        done: Future[object] = Future()
         done.set_running_or_notify_cancel()  # the action runs even if its caller stops waiting
         self._commands.put(lambda: done.set_result(action()))
         await self._wait(done)

@@ -42,13 +42,14 @@ def _from_folder(start: EngineStart) -> Any:
     if options.get("attn_implementation") not in (None, "eager", "sdpa"):
         kernel = options.pop("attn_implementation")
         structlog.get_logger().info("sampling with sdpa, which takes a mask", attn_implementation=kernel)
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         start.folder,
         dtype=getattr(torch, start.settings.dtype),
         local_files_only=True,
         output_loading_info=True,
         **options,
     )
+    model, report = loaded
     for problem in ("missing", "unexpected"):
         if names := sorted(report[f"{problem}_keys"]):
             raise ValueError(f"{len(names)} {problem} tensors, such as {names[0]}")

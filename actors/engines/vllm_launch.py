@@ -59,7 +59,7 @@ class VllmProcess:
     def end(self) -> None:
         try:
             if self.llm is not None:
-                self.llm.shutdown()
+                self.llm.shutdown(timeout=2)
                 self.llm.shutdown = lambda: None  # its finaliser would try again, and fail, as Python exits
         finally:
             self._reaper.communicate()

@@ -7,11 +7,12 @@ _HARMLESS = {
     "vllm.config.vllm": "Enforce eager|Inductor compilation|TORCH_COMPILE_DISABLE|V2 requires Triton",
     # About our own random state, which `AsyncLLM` never touches: its core is always a child process.
     "vllm.engine.arg_utils": "VLLM_ENABLE_V1_MULTIPROCESSING",
-    # These layers hold only computed tables, which no checkpoint has.
-    "vllm.model_executor.model_loader.reload.layerwise": r"Rotary\w*: Failed to load weights",
+    # These layers hold only computed buffers, which no checkpoint has.
+    "vllm.model_executor.model_loader.reload.layerwise": r"(Rotary\w*|Model): Failed to load weights",
     "vllm.platforms.cpu": "Triton is not installed|mamba backend 'none'",
     "vllm.renderers.base": "Using None for EOS token id",
     "vllm.triton_utils.importing": "doesn't include CPU backend",
+    "vllm.v1.utils": "force killing remaining",  # a core that is slow to exit has nothing to save
     "vllm.v1.worker.cpu_worker": "is not found in LD_PRELOAD",
 }
 

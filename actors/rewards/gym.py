@@ -30,7 +30,10 @@ class ReasoningGym(BuiltIn):
         if not (task := sample.columns.get("reasoning_gym_task")):
             return None  # a row from another source in the mix
         scorer = _scorer(task, json.dumps(self.options.get(task, {})))
-        value = float(scorer(final_answer(sample), json.loads(sample.columns["reasoning_gym_entry"])))
+        entry = json.loads(sample.columns["reasoning_gym_entry"])
+        if entry["answer"] is not None and scorer(entry["answer"], entry) < 1:
+            entry = _with_tuples(entry)  # JSON made lists of them, and the ARC tasks' scorers can tell
+        value = float(scorer(final_answer(sample), entry))
         return value if self.partial_credit else float(value >= 1)
 
 
@@ -39,3 +42,9 @@ def _scorer(task: str, options: str) -> Any:
     import reasoning_gym
 
     return reasoning_gym.create_dataset(task, size=1, seed=0, **json.loads(options)).score_answer
+
+
+def _with_tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_tuples(item) for key, item in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

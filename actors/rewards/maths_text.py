@@ -74,8 +74,8 @@ def same_number(a: Number, b: Number) -> bool:
     pairs = [(a.value, b.value)]
     if a.percent != b.percent:
         pairs.append((a.value / 100, b.value) if a.percent else (a.value, b.value / 100))
-    slack = Fraction(1, 10**6) if a.rounded or b.rounded else 0
-    return any(abs(x - y) <= slack * min(1, 10 * abs(x)) for x, y in pairs)
+    slack = Fraction(int(a.rounded or b.rounded), 10**6)
+    return any(abs(x - y) <= slack * min(Fraction(1), 10 * abs(x)) for x, y in pairs)
 
 
 def squeeze(text: str) -> str:

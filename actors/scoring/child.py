@@ -19,7 +19,7 @@ HEADER_BYTES = 8
 STACK_SIGNAL = signal.SIGUSR2
 
 
-def pack(message: object) -> bytes:
+def pack(message: Any) -> bytes:
     # marshal is exact for plain data, and its version 2 gives each sample its own copy of the row.
     body = marshal.dumps(message, 2)
     return len(body).to_bytes(HEADER_BYTES) + body

@@ -11,7 +11,7 @@ class Gate(Section):
     reward: str
     """The reward that opens the gate."""
     at_least: float = 1.0
-    """Below this raw value of that reward, the gated one is 0."""
+    """Below this raw value of that reward, the gated one is at most 0."""
 
 
 class RewardConfig(Section):

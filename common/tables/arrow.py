@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..errors import InputError
-from .blocks import BLOCK_BYTES, BlockTable, Store
+from .blocks import BlockTable, Store
 from .table import MAX_ROW_BYTES, BrokenRow, Row, too_large
 
-_BATCH_BYTES = 4 * BLOCK_BYTES
+_BATCH_BYTES = 2**18
 _MAX_BATCH_ROWS = 4096
 
 

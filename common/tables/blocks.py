@@ -18,7 +18,7 @@ from typing import IO, Any
 from ..errors import InputError, RunError
 from .table import Row, Table
 
-BLOCK_BYTES = 2**16
+BLOCK_BYTES = 2**14
 
 
 class Store:

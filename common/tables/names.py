@@ -15,8 +15,10 @@ ANSWER_NAMES = (
     ("solution",),
     ("answers", "target", "label", "reference", "output", "response"),
 )
-HEADER_NAMES = frozenset(name for tier in (*PROMPT_NAMES, *ANSWER_NAMES, ["completion"]) for name in tier)
-"""What marks a row as the header."""
+HEADER_NAMES = frozenset(
+    (*PROMPT_NAMES[0], *PROMPT_NAMES[1], *ANSWER_NAMES[1], "solution", "completion", "text", "label")
+)
+"""What marks a row as the header. Plurals do not, since a title may well be `Questions`."""
 
 
 def fold(name: str) -> str:

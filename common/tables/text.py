@@ -44,7 +44,7 @@ class Text:
         self._decoder: codecs.IncrementalDecoder | None = None
         self._utf8 = self._legacy = self._foreign = False
 
-        head = self._read(BLOCK_BYTES)
+        head = self._read(4 * BLOCK_BYTES)  # enough rows to find a header by
         for marks, reason in _NOT_TEXT.items():
             if head.startswith(marks):
                 raise InputError(f"{name} {reason}")

@@ -134,6 +134,13 @@ def test_reasoning_gym_uses_the_tasks_own_scorer(tmp_path):
     assert values("reasoning_gym", {"partial_credit": False}, texts, columns=columns) == [1, 0, 0]
 
 
+def test_reasoning_gym_accepts_a_right_grid_though_json_has_no_tuples():
+    entry = pytest.importorskip("reasoning_gym").create_dataset("rearc", size=1, seed=5)[0]
+    columns = {"reasoning_gym_task": "rearc", "reasoning_gym_entry": json.dumps(entry)}
+    right, wrong = values("reasoning_gym", {}, [entry["answer"], "1 2"], columns=columns)
+    assert right == 1 and wrong < 0.1
+
+
 def test_reward_model_gives_the_classifiers_output(tmp_path, tiny_model):
     import torch
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
