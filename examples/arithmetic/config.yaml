@@ -24,7 +24,7 @@ algorithm:
   name: gdpo  # normalises each reward by itself, so that neither drowns the other
 
 learner:
-  steps: 50
+  steps: 40
   groups_per_step: 4
   learning_rate: 1.0e-5
   checkpoint_every: 20

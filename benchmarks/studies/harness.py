@@ -1,0 +1,91 @@
+"""Running one config through the three roles over a real Redis, and keeping what it measured."""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from tests.support.pipeline import Project, merged
+from tests.support.redis_server import RedisServer
+
+Settings = dict[str, Any]
+Run = list[dict[str, float]]
+"""The lines of `metrics.jsonl`."""
+
+SEEDS = range(5)
+
+# The learner takes no step until every task that it may issue has come back. So a group is sampled by the
+# version that issued it and trained exactly `max_staleness` steps later, however fast each role is.
+_FULL_LAG = """
+from learner.ledger import Ledger
+
+next_batch = Ledger.next_batch
+Ledger.next_batch = lambda ledger, more_prompts: (
+    None if ledger.waiting or (more_prompts and ledger.room()) else next_batch(ledger, more_prompts)
+)
+"""
+
+
+def command_line(description: str | None, data: str | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    if data:
+        parser.add_argument("data", type=_existing_file, help=data)
+    parser.add_argument(
+        "--results", type=Path, default="runs/studies", help="runs kept here are not repeated (%(default)s)"
+    )
+    parser.add_argument("--figures", type=Path, help="where the picture goes (beside the results)")
+    arguments = parser.parse_args()
+    arguments.results = arguments.results.resolve()
+    arguments.figures = arguments.figures or arguments.results
+    for folder in (arguments.results, arguments.figures):
+        folder.mkdir(parents=True, exist_ok=True)
+    return arguments
+
+
+def _existing_file(text: str) -> Path:
+    if not Path(text).is_file():
+        raise argparse.ArgumentTypeError(f"there is no file {text}")
+    return Path(text).resolve()
+
+
+def train(result: Path, settings: Settings) -> Run:
+    """The metrics of a run, from the file `result` if that holds a run with these settings."""
+    if result.exists() and (kept := json.loads(result.read_text()))["settings"] == settings:
+        return list(kept["metrics"])
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="rollstream-study-") as scratch:
+        record = _train(Path(scratch), settings)
+    seconds = time.monotonic() - began
+    result.parent.mkdir(parents=True, exist_ok=True)
+    result.write_text(json.dumps({"settings": settings, "seconds": seconds, **record}))
+    print(f"{result.stem}: {seconds:.0f} s", file=sys.stderr)
+    return list(record["metrics"])
+
+
+def train_seeds(folder: Path, name: str, settings: Settings) -> list[Run]:
+    return [
+        train(folder / f"{name}-seed{seed}.json", merged(settings, {"run": {"seed": seed}})) for seed in SEEDS
+    ]
+
+
+def _train(folder: Path, settings: Settings) -> dict[str, Any]:
+    server = RedisServer(folder)
+    project = Project(folder, settings["model"]["name"]).use_redis(server)
+    try:
+        project.env["ROLLSTREAM_LOG_LEVEL"] = "warning"
+        project.settings = settings
+        project.configure(run={"dir": "run"}, generator={"engine": "transformers"})
+        workers = [project.reward_worker(), project.generator()]
+        learner = project.learner(sabotage=_FULL_LAG)
+        while learner.popen.poll() is None:
+            if failed := [worker for worker in workers if worker.popen.poll()]:
+                raise RuntimeError(f"a worker failed:\n{failed[0].stderr[-3000:]}")
+            time.sleep(0.1)
+        learner.finish()
+        return {"metrics": project.metrics(), "samples": project.samples(), "summary": project.summary()}
+    finally:
+        project.close()
+        server.kill()
