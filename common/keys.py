@@ -1,6 +1,8 @@
-"""The name of every Redis key."""
+"""Where things are in Redis: the name of every key."""
 
 from dataclasses import dataclass
+
+DEFAULT_REDIS_URL = "redis://localhost:6379"
 
 
 def lease_key(name: str) -> str:

@@ -35,19 +35,35 @@ def _record(message: Message) -> bytes:
     return _FRAME.pack(len(data), zlib.crc32(data)) + data
 
 
+def _read_record(file: BinaryIO) -> bytes | None:
+    if len(frame := file.read(_FRAME.size)) < _FRAME.size:
+        return None
+    length, checksum = _FRAME.unpack(frame)
+    if not 0 < length <= os.fstat(file.fileno()).st_size - file.tell():
+        return None
+    data = file.read(length)
+    return data if zlib.crc32(data) == checksum else None
+
+
 def _records(path: Path) -> Iterator[tuple[bytes, int]]:
     """Each whole record with the offset of its end, up to the first that is not whole."""
-    size = path.stat().st_size
     with path.open("rb") as file:
         if (header := file.readline(64)) != HEADER:
             if header.startswith(_MAGIC) and header[len(_MAGIC) :].strip().isdigit():
                 raise RunError(f"{path} was written by a newer Rollstream. Upgrade to resume this run.")
             return
-        while len(frame := file.read(_FRAME.size)) == _FRAME.size:
-            length, checksum = _FRAME.unpack(frame)
-            if not 0 < length <= size - file.tell() or zlib.crc32(data := file.read(length)) != checksum:
-                return
+        while data := _read_record(file):
             yield data, file.tell()
+
+
+def _whole_record_follows(path: Path, bad: int) -> bool:
+    """A crash tears only the end. A good record after the bad one means that the disk changed the file."""
+    with path.open("rb") as file:
+        file.seek(bad)
+        if len(frame := file.read(_FRAME.size)) < _FRAME.size:
+            return False
+        file.seek(min(file.tell() + _FRAME.unpack(frame)[0], path.stat().st_size))
+        return _read_record(file) is not None
 
 
 class Journal:
@@ -81,7 +97,7 @@ class Journal:
                 except BadMessage as error:
                     raise DamagedJournal(f"{path} holds an unreadable event: {error}") from None
             if lost := path.stat().st_size - end:
-                if path != self._path(segments[-1]) or end == 0:
+                if path != self._path(segments[-1]) or end == 0 or _whole_record_follows(path, end):
                     raise DamagedJournal(f"{path} is damaged at byte {end}")
                 log.warning("the journal's end is not whole and is cut off", file=str(path), bytes=lost)
                 os.truncate(path, end)

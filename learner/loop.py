@@ -15,7 +15,7 @@ from learner.ledger import Stepped
 from learner.model_info import ModelInfo
 from learner.problems import Problems
 from learner.publisher import Publisher
-from learner.records import progress_metrics, sample_records, timing_metrics
+from learner.records import completion_tokens, progress_metrics, sample_records, timing_metrics
 from learner.run_folder import RunFolder
 from learner.state import State, Stopped
 from learner.trainer import Trainer
@@ -76,19 +76,21 @@ class Loop:
         result = self.trainer.train(batch, ledger.version)
         kept = batch[: self.config.run.samples_per_step]
         with self.state.changed:
-            metrics = progress_metrics(ledger, batch) | self.problems.counts
-            metrics |= self.trainer.algorithm.sample_metrics([*groups, *ledger.filtered]) | result.metrics
+            # First, so that a name given to `log_metric` cannot replace one of ours.
+            metrics = self.trainer.algorithm.sample_metrics([*groups, *ledger.filtered])
+            metrics |= result.metrics | progress_metrics(ledger, batch) | self.problems.counts
             metrics |= {"epoch": self.data.epoch} | {
                 f"data/skipped/{k}": n for k, n in self.data.skipped.items()
             }
             last, self._last_step = self._last_step, time.monotonic()
             timings = self.trainer.policy.take_timings()
-            metrics |= timing_metrics(timings, began - last, self._last_step - last, metrics["batch/tokens"])
+            metrics |= timing_metrics(timings, began - last, self._last_step - last, completion_tokens(batch))
             metrics |= self.publisher.take_metrics() | evaluated
             metrics["skipped_updates"] = ledger.skipped_updates + result.skipped_updates
             # The step counts once the journal has it. A restart cuts off lines that came before a crash.
             samples = sample_records(step, kept, result.advantages, self.info.tokenizer)
-            self.folder.append_step({"step": step, "time": time.time(), **metrics}, samples)
+            metrics = {"step": step, **metrics} | {"step": step, "time": time.time()}
+            self.folder.append_step(metrics, samples)
             trained = [scored.group.task.id for scored in batch]
             self.state.commit(
                 Stepped(

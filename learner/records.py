@@ -32,17 +32,20 @@ def sample_records(
     return records
 
 
+def completion_tokens(batch: Sequence[Scored]) -> int:
+    return sum(len(completion.token_ids) for scored in batch for completion in scored.group.completions)
+
+
 def progress_metrics(ledger: Ledger, batch: Sequence[Scored]) -> dict[str, float]:
     """Counts over the whole run, with this step's batch as trained."""
     completions = [completion for scored in batch for completion in scored.group.completions]
     metrics: dict[str, float] = {
         "batch/groups": len(batch),
-        "batch/tokens": sum(len(c.token_ids) for c in completions),
         "sample/spanning_ratio": sum(len(c.spans) > 1 for c in completions) / max(len(completions), 1),
         "ledger/issued": ledger.issued,
         "ledger/trained": ledger.trained + len(batch),
     }
-    metrics["num_tokens"] = ledger.trained_tokens + metrics["batch/tokens"]
+    metrics["num_tokens"] = ledger.trained_tokens + completion_tokens(batch)
     return metrics | {f"ledger/dropped/{reason}": count for reason, count in ledger.dropped.items()}
 
 

@@ -1,1 +1,20 @@
-"""Asynchronous reinforcement learning for language models."""
+"""Asynchronous reinforcement learning for language models.
+
+The names below are the whole public Python interface. Every other module is internal.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rollstream.api import Config, InputError, QueueFull, Result, RunError, load_config, run, submit
+
+__all__ = ["Config", "InputError", "QueueFull", "Result", "RunError", "load_config", "run", "submit"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that the command line starts quickly.
+    if name not in __all__:
+        raise AttributeError(f"module 'rollstream' has no attribute '{name}'")
+    from rollstream import api
+
+    return getattr(api, name)

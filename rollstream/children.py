@@ -12,6 +12,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import IO, Any
 
+ROLLSTREAM = [sys.executable, "-P", "-m", "rollstream"]
+"""Our own command. `-P` keeps the working folder, and so a user's `common.py`, off the path."""
+
 ERROR_PREFIX = "Error: "
 """Begins the last words of a command that failed for a known reason."""
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from common.errors import RunError
+from common.keys import DEFAULT_REDIS_URL
 from common.logs import configure_logs, printable
 from rollstream.children import ERROR_PREFIX
 
 if TYPE_CHECKING:
     from common.config import Config
 
-DEFAULT_REDIS_URL = "redis://localhost:6379"
 
 app = typer.Typer(
     help="Asynchronous reinforcement learning for language models.",

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -15,7 +14,7 @@ import structlog
 from common.config import Config, dump_config
 from common.connection import Connection
 from common.errors import InputError, RunError
-from rollstream.children import Child
+from rollstream.children import ROLLSTREAM, Child
 from rollstream.display import Display
 from rollstream.private_redis import server_command
 from rollstream.shares import count_cores, find_gpus, share
@@ -73,7 +72,7 @@ class _Launcher:
         }
         roles = [(["learner", str(settings)], learner_share), (["reward"], {})]
         for arguments, variables in [*roles, *((["generator"], own) for own in generator_shares)]:
-            command = [sys.executable, "-P", "-m", "rollstream", *arguments]
+            command = [*ROLLSTREAM, *arguments]
             self._children.append(Child(arguments[0], command, env | variables, self._display.show))
 
     def supervise(self) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from actors.worker import Worker
 from common.config import Config
 from common.connection import Connection
-from rollstream.children import end_with_parent
+from rollstream.children import ROLLSTREAM, end_with_parent
 
 
 def run_generator(redis_url: str, run_name: str) -> None:
@@ -50,7 +50,7 @@ def _other_ranks(count: int) -> Iterator[None]:
             port = str(probe.getsockname()[1])
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, RANK="0", LOCAL_RANK="0")
         os.environ.update(WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
-        command = [sys.executable, "-P", "-m", "rollstream", *sys.argv[1:]]
+        command = [*ROLLSTREAM, *sys.argv[1:]]
         ranks = [
             subprocess.Popen(
                 command, env={**os.environ, "RANK": rank, "LOCAL_RANK": rank}, preexec_fn=end_with_parent()

@@ -18,6 +18,7 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
+        validate_default=True,
         use_attribute_docstrings=True,
         allow_inf_nan=False,
         coerce_numbers_to_str=True,

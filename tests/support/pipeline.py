@@ -4,21 +4,25 @@ import contextlib
 import json
 import os
 import subprocess
-import sys
 
 import psutil
 import yaml
 
+from rollstream.children import ROLLSTREAM
 from tests.support.forked import Forked
 from tests.support.waiting import wait_for
-
-ROLLSTREAM = [sys.executable, "-P", "-m", "rollstream"]
 
 REWARDS = '''
 import asyncio, os, time
 
 def sevens(completions, **_):
     return [completion.count("7") / 8 for completion in completions]
+
+def low_bytes(completion_ids, **_):
+    return [sum(token < 100 for token in ids) / len(ids) for ids in completion_ids]
+
+def constant(completions, **_):
+    return [1.0] * len(completions)
 
 def broken(completions, **_):
     raise ValueError("this reward is broken")

@@ -1,0 +1,41 @@
+import itertools
+
+import pytest
+
+from learner.held_out_scores import held_out_scores, pass_at_k, prompt_rewards, reward_change, wilson_interval
+from tests.support.groups import plain_config, scored, task
+
+
+def test_pass_at_k_equals_enumeration():
+    for right, k in itertools.product(range(6), range(1, 6)):
+        draws = list(itertools.combinations([1] * right + [0] * (5 - right), k))
+        assert pass_at_k(5, right, k) == pytest.approx(sum(map(any, draws)) / len(draws))
+
+
+def test_wilson_interval():
+    assert wilson_interval(0.5, 100) == pytest.approx((0.4038, 0.5962), abs=1e-4)
+    assert wilson_interval(0.0, 10) == pytest.approx((0.0, 0.2775), abs=1e-4)
+
+
+def scores_of(rows):
+    groups = [scored(task(n, group_size=len(row)), length=row) for n, row in enumerate(rows)]
+    return held_out_scores(
+        groups, prompt_rewards(groups, lambda s: s.scores.rewards["length"]), plain_config()
+    )
+
+
+def test_unscored_completions_and_prompts_are_left_out_and_counted():
+    scores = scores_of([[1.0, 0.0], [1.0, None], [None, None], [0.0, 0.0]])
+    assert (scores["reward"], scores["pass@1"], scores["pass@2"]) == (0.5, 0.5, 0.5)
+    assert (scores["prompts"], scores["unscored_prompts"]) == (4, 1)
+
+
+def test_the_interval_is_over_prompts_so_more_copies_of_a_completion_do_not_narrow_it():
+    few, many = (scores_of([[float(n % 2)] * size for n in range(100)]) for size in (1, 16))
+    assert (many["reward/low"], many["reward/high"]) == (few["reward/low"], few["reward/high"])
+    assert (few["reward/low"], few["reward/high"]) == pytest.approx((0.40, 0.60), abs=0.015)
+
+
+def test_the_change_is_paired_by_prompt():
+    change = reward_change({"a": 0.0, "b": 10.0, "c": 5.0}, {"b": 11.0, "a": 1.0})
+    assert change == {"reward_change": 1.0, "reward_change/low": 1.0, "reward_change/high": 1.0}

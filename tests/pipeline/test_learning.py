@@ -1,0 +1,148 @@
+"""The whole loop, as real processes over a real Redis."""
+
+from statistics import fmean
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.models import make_tiny_model
+
+ENGINES = ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)]
+GAP = "sampling/sampling_logp_difference/mean"
+
+LABELS_WITHOUT_WEIGHTS = """
+from actors import generator
+import dataclasses, shutil
+
+start_engine = generator.start_engine
+
+async def start_on_a_frozen_copy(start):
+    frozen = shutil.copytree(start.folder, "frozen-model")
+    return await start_engine(dataclasses.replace(start, folder=type(start.folder)(frozen)))
+
+generator.start_engine = start_on_a_frozen_copy
+"""
+
+SLOW_LEARNER = """
+import structlog
+from learner.loop import Loop
+
+step = Loop._step
+
+def slow_step(self, *args):
+    '''In the first half of the run, a step lasts until the workers have nothing left to do.'''
+    state, before = self.state, len(self.state.ledger.ready)
+    if state.ledger.version < 8:
+        state.wait_for(lambda: not (state.ledger.waiting or state.ledger.room()) or None)
+        structlog.get_logger().info("held", arrived=len(state.ledger.ready) - before)
+    step(self, *args)
+
+Loop._step = slow_step
+"""
+
+
+def reward_rose(metrics):
+    return fmean(m["reward"] for m in metrics[-5:]) > fmean(m["reward"] for m in metrics[:5]) + 0.3
+
+
+def test_reward_rises_and_the_run_folder_is_complete(pipeline):
+    pipeline.train("learner.steps=40")
+    metrics, samples = pipeline.metrics(), pipeline.samples()
+    assert reward_rose(metrics)
+    assert [m["step"] for m in metrics] == list(range(1, 41))
+    assert pipeline.summary()["ledger"] == {"issued": 160, "trained": 160, "dropped": {}, "in_flight": 0}
+    for sample in samples:
+        assert sample["prompt"] == f"{sample['answer']}="
+        assert sample["rewards"]["sevens"] == [text.count("7") / 8 for text in sample["completions"]]
+    model = AutoModelForCausalLM.from_pretrained(pipeline.run_dir / "model")
+    tokenizer = AutoTokenizer.from_pretrained(pipeline.run_dir / "model")
+    logits = model(torch.tensor([tokenizer.encode("5=")])).logits
+    assert tokenizer.decode(logits[0, -1].argmax()) == "7"
+
+
+def test_reward_does_not_rise_when_labels_advance_but_weights_do_not(pipeline):
+    pipeline.reward_worker()
+    pipeline.generator(sabotage=LABELS_WITHOUT_WEIGHTS)
+    pipeline.learner("learner.steps=40").finish()
+    assert min(pipeline.samples()[-1]["versions"])[0] >= 35
+    assert not reward_rose(pipeline.metrics())
+    assert pipeline.metrics()[-1][GAP] > 0.1
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {}),
+        ("qwen3", {"lora": {"rank": 4}}),
+        ("gemma3_text", {}),
+        ("gpt2", {}),
+    ],
+)
+def test_on_policy_sampler_and_learner_agree_after_large_updates(pipeline, tmp_path, engine, family, options):
+    # GPT-2 stands for a base model with no chat template. All four tie their embeddings.
+    model = make_tiny_model(tmp_path / "model", family, chat=family != "gpt2")
+    pipeline.configure(
+        model={"name": str(model), **options},
+        rewards=[{"use": "rewards.py:low_bytes"}],
+        sampling={"temperature": 0.7, "max_new_tokens": 24},
+        algorithm={"max_staleness": 0},
+        learner={"steps": 6, "learning_rate": 1e-2},
+        generator={"engine": engine},
+    ).train()
+    metrics = pipeline.metrics()
+    assert abs(metrics[-1]["entropy"] - metrics[0]["entropy"]) > 0.02, "the policy hardly moved"
+    assert max(m[GAP] for m in metrics) < 1e-4
+    assert {m["sample/staleness_max"] for m in metrics} == {0}
+    assert all(versions == [s["step"] - 1] for s in pipeline.samples() for versions in s["versions"])
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_asynchronous_run_keeps_its_bounds_whichever_side_is_slow(pipeline, engine):
+    pipeline.configure(
+        sampling={"max_new_tokens": 200, "group_size": 2},
+        algorithm={"max_staleness": 2},
+        learner={"steps": 24, "groups_per_step": 2, "learning_rate": 1e-4},
+        generator={"engine": engine},
+    )
+    reward, generator = pipeline.reward_worker(), pipeline.generator()
+    learner = pipeline.learner(sabotage=SLOW_LEARNER).finish()
+    generator.finish(), reward.finish()
+    samples, metrics = pipeline.samples(), pipeline.metrics()
+
+    staleness = [s["step"] - 1 - min(map(min, s["versions"])) for s in samples]
+    assert max(staleness) == max(m["sample/staleness_max"] for m in metrics) == 2
+    assert any(len(versions) > 1 for s in samples for versions in s["versions"]), "no completion spans a swap"
+    assert any(event["arrived"] for event in learner.events("held")[1:]), "nothing was sampled during a step"
+    assert pipeline.summary()["ledger"] == {"issued": 48, "trained": 48, "dropped": {}, "in_flight": 0}
+    trained = sorted(s["task_id"] for s in samples)
+    assert sorted(event["task_id"] for event in generator.events("task sampled")) == trained
+    assert sorted(event["task_id"] for event in reward.events("task scored")) == trained
+    assert generator.events("engine started")[0]["engine"] == engine
+    assert generator.events("the run is finished")[0]["digest"] == learner.events("finished")[0]["digest"]
+
+
+def test_an_epoch_trains_each_row_once_with_a_short_last_batch(pipeline):
+    pipeline.write_rows("train.jsonl", range(10))
+    pipeline.train("learner.steps=null", generators=2)
+    assert [m["batch/groups"] for m in pipeline.metrics()] == [4, 4, 2]
+    assert sorted(int(s["answer"]) for s in pipeline.samples()) == list(range(10))
+
+
+def test_dynamic_sampling_fills_batches_and_its_wait_is_bounded(pipeline):
+    pipeline.configure(
+        algorithm={"dynamic_sampling": True}, sampling={"group_size": 2}, learner={"learning_rate": 0}
+    )
+    pipeline.train("learner.steps=3")
+    ledger = pipeline.summary()["ledger"]
+    assert ledger["trained"] == 12
+    assert ledger["dropped"]["no_signal"] == ledger["issued"] - 12 > 0
+    assert all(any(s["advantages"]) for s in pipeline.samples())
+    assert max(m["frac_reward_zero_std"] for m in pipeline.metrics()) > 0, "reported before filtering"
+
+    pipeline.configure(rewards=[{"use": "rewards.py:constant"}], algorithm={"dynamic_sampling_batches": 2})
+    learner = pipeline.train("learner.steps=4")
+    assert pipeline.metrics()[-1]["batch/groups"] == 0
+    assert pipeline.summary()["ledger"]["dropped"]["no_signal"] == ledger["dropped"]["no_signal"] + 2 * 4 + 4
+    assert learner.events("dynamic sampling found too few groups with signal")

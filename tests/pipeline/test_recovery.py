@@ -1,0 +1,213 @@
+"""The learner is killed, stopped and changed, and the run goes on."""
+
+import json
+import shutil
+import signal
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.support.pipeline import read_lines
+
+# Dies when the journal has this step: the weights exist nowhere but in its memory.
+DIE_AFTER_STEP = """
+import os, signal, torch
+from safetensors.torch import save_file
+from learner.loop import Loop
+
+step = Loop._step
+
+def step_and_die(self, *args):
+    step(self, *args)
+    if self.state.ledger.version == {step}:
+        save_file(dict(self.trainer.sampler_tensors()), "at-death.safetensors")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+Loop._step = step_and_die
+"""
+
+FULL_DISK_AT_SECOND_CHECKPOINT = """
+import errno
+from learner.policy import Policy
+
+save = Policy.save_state
+
+def save_or_fail(self, folder):
+    save(self, folder)
+    if "00000002" not in folder.name:
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+Policy.save_state = save_or_fail
+"""
+
+
+def same_bits(first, second):
+    first, second = load_file(first), load_file(second)
+    return first.keys() == second.keys() and all(first[name].equal(second[name]) for name in first)
+
+
+def die_after(pipeline, step, *overrides):
+    return pipeline.learner(*overrides, sabotage=DIE_AFTER_STEP.format(step=step)).finish(-signal.SIGKILL)
+
+
+@pytest.mark.parametrize("damage", [False, True])
+def test_a_killed_learner_comes_back_bit_identical_and_nothing_is_sampled_again(pipeline, damage):
+    pipeline.configure(
+        algorithm={"max_staleness": 2},
+        learner={"steps": 12, "checkpoint_every": 3, "warmup_steps": 4, "schedule": "linear"},
+    )
+    pipeline.reward_worker()
+    generator = pipeline.generator()
+    die_after(pipeline, 8)
+    if damage:
+        file = max((pipeline.run_dir / "checkpoints/step-00000006").glob("*.safetensors"))
+        file.write_bytes(file.read_bytes()[:-1] + b"\xff")
+    with (pipeline.run_dir / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 9}\n{"step": 10, "rew')
+    check = "from learner.main import _Learner as L; from safetensors.torch import save_file; run = L.run\n"
+    check += "L.run = lambda s: (save_file(dict(s.trainer.sampler_tensors()), 'revived.safetensors'), run(s))"
+    learner = pipeline.learner(sabotage=check).finish()
+
+    assert same_bits(pipeline.folder / "at-death.safetensors", pipeline.folder / "revived.safetensors")
+    assert learner.events("resumed")[0]["replayed_steps"] == (5 if damage else 2)
+    generator.finish()
+    assert sorted(int(event["task_id"]) for event in generator.events("task taken")) == list(range(1, 49))
+    assert len({sample["answer"] for sample in pipeline.samples()}) == len(pipeline.samples()) == 48
+    from learner.policy import learning_rate
+    from rollstream import load_config
+
+    schedule = load_config(pipeline.folder / "config.yaml").learner
+    assert [m["learning_rate"] for m in pipeline.metrics()] == [
+        learning_rate(schedule, n) for n in range(1, 13)
+    ]
+    kept = [
+        path.stem[-2:]
+        for folder in ("checkpoints", "journal")
+        for path in sorted((pipeline.run_dir / folder).glob("*0*"))
+    ]
+    assert kept == ["09", "12", "09", "12"]
+
+
+def test_the_folder_alone_resumes_a_stopped_run_and_a_slow_prompt_is_not_skipped(pipeline, redis_server):
+    pipeline.write_rows("train.jsonl", range(20))
+    pipeline.configure(
+        data={"shuffle": False},
+        rewards=[{"use": "rewards.py:held"}],
+        algorithm={"max_staleness": 2},
+        learner={"steps": None},
+    )
+    (pipeline.folder / "hold-3").touch()
+    workers = [pipeline.reward_worker(), pipeline.generator()]
+    learner = pipeline.learner()
+    # The others overtake it for two steps. A third would make it too stale, so the learner waits.
+    learner.wait_for_event("task arrived", 19)
+    learner.wait_for_event("step", 2)
+    learner.popen.send_signal(signal.SIGTERM)
+    learner.finish(1)
+    assert pipeline.summary()["ledger"] == {"issued": 20, "trained": 8, "dropped": {}, "in_flight": 12}
+    assert (pipeline.run_dir / "checkpoints/step-00000002").is_dir()
+    for worker in workers:
+        worker.kill()
+    redis_server.client.flushall()
+    (pipeline.folder / "hold-3").unlink()
+
+    pipeline.train()
+    assert sorted(int(sample["answer"]) for sample in pipeline.samples()) == list(range(20))
+    assert [sample["step"] for sample in pipeline.samples() if sample["answer"] == "3"] == [3]
+    assert pipeline.summary()["ledger"]["dropped"] == {}
+
+
+def test_settings_change_on_resume_or_are_refused_by_name(pipeline):
+    pipeline.configure(learner={"steps": 8})
+    workers = [pipeline.reward_worker(), pipeline.generator()]
+    die_after(pipeline, 3)
+    refused = pipeline.learner("run.seed=5").finish(2)
+    assert "run.seed (was 0, now 5)" in refused.stderr
+
+    pipeline.configure(
+        rewards=[{"use": "rewards.py:low_bytes"}, {"use": "rewards.py:sevens", "name": "again"}],
+        sampling={"max_new_tokens": 12},
+        algorithm={"max_staleness": 1, "kl_weight": 0.01},
+        learner={"steps": 10, "learning_rate": 1e-4},
+    )
+    learner = pipeline.learner().finish()
+    for worker in workers:
+        worker.finish()
+    changed = {change["key"]: change for change in read_lines(pipeline.run_dir / "changes.jsonl")}
+    assert changed["learner.steps"] == {"step": 3, "key": "learner.steps", "old": 8, "new": 10}
+    assert {event["key"] for event in learner.events("setting changed")} == set(changed)
+    later = pipeline.metrics()[3:]
+    assert [(m["learning_rate"], "kl" in m) for m in later] == [(1e-4, True)] * 7
+    assert max(m["sample/staleness_max"] for m in later) <= 1
+    assert all(set(s["rewards"]) == {"low_bytes", "again"} for s in pipeline.samples() if s["step"] > 3)
+    assert pipeline.summary()["ledger"]["trained"] == 40
+
+
+def test_a_second_learner_on_the_folder_is_refused(pipeline):
+    first = pipeline.learner()
+    first.wait_for_event("ready")
+    assert "Another learner is using" in pipeline.learner().finish(2).stderr
+    assert first.popen.poll() is None
+
+
+def test_a_full_disk_keeps_the_last_checkpoint_whole(pipeline):
+    pipeline.configure(learner={"steps": 8, "checkpoint_every": 2, "keep_checkpoints": 1})
+    pipeline.reward_worker(), pipeline.generator()
+    sabotage = FULL_DISK_AT_SECOND_CHECKPOINT + DIE_AFTER_STEP.format(step=5)
+    assert "No space left" in pipeline.learner(sabotage=sabotage).finish(-signal.SIGKILL).stderr
+    assert [path.name for path in (pipeline.run_dir / "checkpoints").iterdir()] == ["step-00000002"]
+    assert pipeline.learner().finish().events("resumed")[0]["step"] == 5
+
+
+def test_kept_models_export_and_branching(pipeline):
+    pipeline.configure(
+        data={"eval": "test.jsonl"},
+        evaluation={"every": 10, "group_size": 4},
+        learner={"steps": 20, "checkpoint_every": 10, "keep_model_every": 10, "keep_best_model": True},
+    ).train()
+    run, weights = pipeline.run_dir, "model.safetensors"
+    assert sorted(path.name for path in (run / "models").iterdir()) == [
+        "best",
+        "step-00000010",
+        "step-00000020",
+    ]
+    assert pipeline.summary()["evaluation"]["best"]["step"] == 20
+    assert same_bits(run / "models/best" / weights, run / "model" / weights)
+
+    pipeline.start("export", "run/checkpoints/step-00000010", "exported").finish()
+    assert same_bits(pipeline.folder / "exported" / weights, run / "models/step-00000010" / weights)
+    assert (
+        "not an empty folder"
+        in pipeline.start("export", "run/checkpoints/step-00000010", "exported").finish(2).stderr
+    )
+    assert "not a whole checkpoint" in pipeline.start("export", "run", "other").finish(2).stderr
+
+    # Also a second run under the same name on the same Redis.
+    pipeline.train(
+        "run.dir=branch",
+        "run.branch_from=run/checkpoints/step-00000010",
+        "learner.steps=1",
+        "learner.learning_rate=0",
+    )
+    assert same_bits(pipeline.folder / "branch/model" / weights, run / "models/step-00000010" / weights)
+    assert json.loads((pipeline.folder / "branch/summary.json").read_text())["steps"] == 1
+
+
+@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
+def test_two_ranks_publish_and_their_run_replays_on_one(pipeline, sharding):
+    pipeline.configure(
+        data={"eval": "test.jsonl"},
+        algorithm={"max_staleness": 0},
+        learner={"steps": 5, "groups_per_step": 3, "checkpoint_every": 3, "devices": 2, "sharding": sharding},
+    )
+    pipeline.reward_worker(), pipeline.generator()
+    learner = pipeline.learner(forked=False).finish()
+    assert learner.events("model loaded")[0]["ranks"] == 2
+    assert max(m["sampling/sampling_logp_difference/max"] for m in pipeline.metrics()) < 1e-4
+
+    # One rank takes the two ranks' checkpoint of step 3, and trains their batches 4 and 5 from the journal.
+    two = load_file(shutil.move(pipeline.run_dir / "model", pipeline.folder / "of-two") / "model.safetensors")
+    shutil.rmtree(pipeline.run_dir / "checkpoints/step-00000005")
+    assert pipeline.learner("learner.devices=1").finish().events("resumed")[0]["replayed_steps"] == 2
+    one = load_file(pipeline.run_dir / "model/model.safetensors")
+    assert max((one[name] - two[name]).abs().max() for name in two) < 1e-4
