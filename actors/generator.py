@@ -81,6 +81,8 @@ class Generator:
                 await self._engine.swap(self._weights.version)
                 member.totals["paused_s"] += time.monotonic() - began
                 member.totals["swaps"] += 1
+                for name, amount in self._weights.take_metrics().items():
+                    member.totals[name] += amount
                 member.status.update(version=self._weights.version, digest=self._weights.digest)
                 log.debug("weights swapped", version=self._weights.version)
                 await self._wake()

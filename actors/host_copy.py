@@ -69,8 +69,8 @@ class HostCopy:
         """Totals since the last call."""
         counts, seconds = self._metrics, self._seconds
         self._metrics, self._seconds = Counter(), 0.0
-        names = ("weights/fetched_bytes", "weights/snapshots", "weights/failed_differences")
-        return {**{name: counts[name] for name in names}, "perf/catch_up_s": seconds}
+        names = ("fetched_bytes", "snapshots", "failed_differences")
+        return {**{name: counts[name] for name in names}, "catch_up_s": seconds}
 
     def close(self) -> None:
         """Let go of the file's memory. Call it once `catch_up` has returned."""
@@ -127,7 +127,7 @@ class HostCopy:
                 if not file.settle(changed, latest.digest):
                     raise BadMessage("the digest is wrong")
             except (BadMessage, StoreError) as error:
-                self._metrics["weights/failed_differences"] += 1
+                self._metrics["failed_differences"] += 1
                 log.warning("cannot catch up by differences", version=latest.version, reason=str(error))
                 return False
         self._held = latest
@@ -139,7 +139,7 @@ class HostCopy:
                 raise Stopped
             self._snapshots.remind()
             data = self._channel.differences.get(chunk_name(incarnation, serial, index))
-            self._metrics["weights/fetched_bytes"] += len(data)
+            self._metrics["fetched_bytes"] += len(data)
             if codec.apply(data, file.arrays, changed):
                 return
 
@@ -151,8 +151,8 @@ class HostCopy:
             self._file = WeightsFile(self._path, snapshot.tensors, self._lora)
             if not self._snapshots.read(snapshot, self._file.arrays):
                 continue
-            self._metrics["weights/snapshots"] += 1
-            self._metrics["weights/fetched_bytes"] += sum(spec.nbytes for spec in snapshot.tensors)
+            self._metrics["snapshots"] += 1
+            self._metrics["fetched_bytes"] += sum(spec.nbytes for spec in snapshot.tensors)
             if self._file.settle(range(len(snapshot.tensors)), snapshot.of.digest):
                 log.info("loaded a snapshot", version=snapshot.of.version)
                 self._held = snapshot.of

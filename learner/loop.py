@@ -8,11 +8,13 @@ from safetensors import SafetensorError
 
 from common.config import Config
 from common.messages import Scored
+from learner.algorithms import StepResult
 from learner.checkpoints import Checkpoints
 from learner.data import TrainingData
 from learner.evaluator import Evaluator
 from learner.ledger import Stepped
 from learner.model_info import ModelInfo
+from learner.monitor import Monitor
 from learner.problems import Problems
 from learner.publisher import Publisher
 from learner.records import completion_tokens, progress_metrics, sample_records, timing_metrics
@@ -21,6 +23,13 @@ from learner.state import State, Stopped
 from learner.trainer import Trainer
 
 log = structlog.get_logger()
+
+_SHOWN = {
+    "reward": "reward",
+    "bound": "jepo/bound",
+    "staleness": "sample/staleness_max",
+    "seconds": "step_time",
+}
 
 
 @dataclass
@@ -35,6 +44,7 @@ class Loop:
     publisher: Publisher
     evaluator: Evaluator
     problems: Problems
+    monitor: Monitor
     _checkpointed: float = field(default_factory=time.monotonic)
     _last_step: float = 0
 
@@ -49,7 +59,9 @@ class Loop:
                 self.evaluator.begin_if_due()
                 evaluated = {}
             self._checkpoint()
-            self.folder.amend_last_step(self.evaluator.after_training())
+            if after := self.evaluator.after_training():
+                self.folder.amend_last_step(after)
+                self.monitor.record({"step": self.state.ledger.version, **after})
         except Stopped:
             self._checkpoint()
             raise
@@ -70,49 +82,46 @@ class Loop:
         return state.wait_for(take)
 
     def _step(self, groups: list[Scored], evaluated: dict[str, float]) -> None:
-        ledger, began = self.state.ledger, time.monotonic()
+        ledger, waited_s = self.state.ledger, time.monotonic() - self._last_step
         step, (batch, without_signal) = ledger.version + 1, self._with_and_without_signal(groups)
         evaluated = evaluated | self.evaluator.collect()
         result = self.trainer.train(batch, ledger.version)
         kept = batch[: self.config.run.samples_per_step]
+        samples = sample_records(step, kept, result.advantages, self.info.tokenizer)
+        trained = [scored.group.task.id for scored in batch]
         with self.state.changed:
-            # First, so that a name given to `log_metric` cannot replace one of ours.
-            metrics = self.trainer.algorithm.sample_metrics([*groups, *ledger.filtered])
-            metrics |= result.metrics | progress_metrics(ledger, batch) | self.problems.counts
-            metrics |= {"epoch": self.data.epoch} | {
-                f"data/skipped/{k}": n for k, n in self.data.skipped.items()
-            }
-            last, self._last_step = self._last_step, time.monotonic()
-            timings = self.trainer.policy.take_timings()
-            metrics |= timing_metrics(timings, began - last, self._last_step - last, completion_tokens(batch))
-            metrics |= self.publisher.take_metrics() | evaluated
-            metrics["skipped_updates"] = ledger.skipped_updates + result.skipped_updates
+            metrics = self._metrics(groups, batch, result, waited_s) | evaluated
             # The step counts once the journal has it. A restart cuts off lines that came before a crash.
-            samples = sample_records(step, kept, result.advantages, self.info.tokenizer)
-            metrics = {"step": step, **metrics} | {"step": step, "time": time.time()}
             self.folder.append_step(metrics, samples)
-            trained = [scored.group.task.id for scored in batch]
             self.state.commit(
                 Stepped(
                     trained=trained, without_signal=without_signal, skipped_updates=result.skipped_updates
                 )
             )
             self.state.running_batch = None
-        log.debug(
-            "tasks trained", step=step, task_ids=trained, origins=[s.group.task.prompt.origin for s in batch]
-        )
-        shown = {
-            "reward": "reward",
-            "bound": "jepo/bound",
-            "staleness": "sample/staleness_max",
-            "seconds": "step_time",
-        }
-        log.info(
-            "step",
-            step=step,
-            steps=self._planned_steps(),
-            **{k: metrics[v] for k, v in shown.items() if v in metrics},
-        )
+        self.monitor.record(metrics)
+        log.debug("tasks trained", task_ids=trained, origins=[s.group.task.prompt.origin for s in batch])
+        shown = {name: metrics[key] for name, key in _SHOWN.items() if key in metrics}
+        log.info("step", step=step, steps=self._planned_steps(), **shown)
+
+    def _metrics(
+        self, groups: list[Scored], batch: list[Scored], result: StepResult, waited_s: float
+    ) -> dict[str, float]:
+        ledger, last, self._last_step = self.state.ledger, self._last_step, time.monotonic()
+        timings = self.trainer.policy.take_timings()
+        return {
+            "step": 0,
+            # Before ours, so that a name given to `log_metric` cannot replace one of them.
+            **self.trainer.algorithm.sample_metrics([*groups, *ledger.filtered]),
+            **result.metrics,
+            **progress_metrics(ledger, batch),
+            **self.problems.counts,
+            **{f"data/skipped/{reason}": count for reason, count in self.data.skipped.items()},
+            **timing_metrics(timings, waited_s, self._last_step - last, completion_tokens(batch)),
+            **self.publisher.take_metrics(),
+            "epoch": self.data.epoch,
+            "skipped_updates": ledger.skipped_updates + result.skipped_updates,
+        } | {"step": ledger.version + 1, "time": time.time()}
 
     def _with_and_without_signal(self, groups: list[Scored]) -> tuple[list[Scored], list[str]]:
         if not self.config.algorithm.dynamic_sampling:

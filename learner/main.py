@@ -82,6 +82,7 @@ class _Learner:
         self.trainer = Trainer(config, self.info)
         self.state = State(recover(config, self.trainer, journal, self.checkpoints), journal)
         self._adopt_settings()
+        self._assemble()
 
     def _adopt_settings(self) -> None:
         ledger = self.state.ledger
@@ -99,59 +100,71 @@ class _Learner:
         self.folder.write_config(self.config)
         self.trainer.policy.take_timings()  # the replay is no part of the next step
 
-    def run(self) -> None:
+    def _assemble(self) -> None:
         config, state, lease, trainer = self.config, self.state, self.lease, self.trainer
-        problems, roster = Problems(), Roster(lease, config.run.worker_timeout_s)
-        monitor = Monitor(lease, state, self.folder, roster, problems)
-        dispatcher = Dispatcher(lease, state, self.data, self._settings())
-        vocabulary = self.info.config.get_text_config().vocab_size
-        evaluator = Evaluator(config, self.held_out, state, trainer, self.folder)
-        publisher = Publisher(lease, config, state.ledger.version, trainer.sampler_tensors(frozen=True))
-        trainer.policy.before_update = publisher.wait_until_read
-        loop = Loop(
-            config,
-            self.info,
-            self.data,
-            self.folder,
-            self.checkpoints,
-            state,
-            trainer,
-            publisher,
-            evaluator,
-            problems,
+        self.problems, self.roster = Problems(), Roster(lease, config.run.worker_timeout_s)
+        self.monitor = Monitor(lease, state, self.folder, self.roster, self.problems)
+        self.stack.callback(self.monitor.close)
+        self.dispatcher = Dispatcher(lease, state, self.data, self._settings())
+        self.publisher = Publisher(lease, config, state.ledger.version, trainer.sampler_tensors(frozen=True))
+        trainer.policy.before_update = self.publisher.wait_until_read
+        self.loop = Loop(
+            config=config,
+            info=self.info,
+            data=self.data,
+            folder=self.folder,
+            checkpoints=self.checkpoints,
+            state=state,
+            trainer=trainer,
+            publisher=self.publisher,
+            evaluator=Evaluator(config, self.held_out, state, trainer, self.folder),
+            problems=self.problems,
+            monitor=self.monitor,
         )
+
+    def run(self) -> None:
         try:
-            dispatcher.open_run()
-            self._stop_on_signals()
-            monitor.report()
-            state.repeat(dispatcher.dispatch)
-            state.repeat(Receiver(lease, state, trainer.algorithm, vocabulary, problems).receive)
-            state.repeat(Submissions(lease, state, self.data).answer)
-            state.repeat(monitor.report, pause_s=1)
-            state.repeat(monitor.share, pause_s=0.5)
-            state.repeat(publisher.check, pause_s=0.5)
-            log.info("ready", run=config.run.name, dir=config.run.dir, step=state.ledger.version)
-            loop.run()
+            self._begin()
+            self.loop.run()
             self._save_model()
-            self._wait_for_generators(roster, publisher)
+            self._wait_for_generators()
         except BaseException as error:
-            self.connection.stop_waiting()
-            state.close()
-            stopped = isinstance(error, Stopped | Closed)
-            with contextlib.suppress(OSError):
-                monitor.report("stopped" if stopped else "failed", None if stopped else str(error))
-                self._write_summary(finished=False)
-            if isinstance(error, Stopped):
-                trainer.dismiss()
+            self._give_up(error)
             raise
         finally:
-            publisher.close()
-        state.close()
-        trainer.dismiss()
+            self.publisher.close()
+        self._finish()
+
+    def _begin(self) -> None:
+        state, vocabulary = self.state, self.info.config.get_text_config().vocab_size
+        self.dispatcher.open_run()
+        self._stop_on_signals()
+        self.monitor.report()
+        state.repeat(self.dispatcher.dispatch)
+        state.repeat(Receiver(self.lease, state, self.trainer.algorithm, vocabulary, self.problems).receive)
+        state.repeat(Submissions(self.lease, state, self.data).answer)
+        state.repeat(self.monitor.report, pause_s=1)
+        state.repeat(self.monitor.share, pause_s=0.5)
+        state.repeat(self.publisher.check, pause_s=0.5)
+        log.info("ready", run=self.config.run.name, dir=self.config.run.dir, step=state.ledger.version)
+
+    def _give_up(self, error: BaseException) -> None:
+        self.connection.stop_waiting()
+        self.state.close()
+        stopped = isinstance(error, Stopped | Closed)
+        with contextlib.suppress(OSError):
+            self.monitor.report("stopped" if stopped else "failed", None if stopped else str(error))
+            self._write_summary(finished=False)
+        if isinstance(error, Stopped):
+            self.trainer.dismiss()
+
+    def _finish(self) -> None:
+        self.state.close()
+        self.trainer.dismiss()
         self._write_summary(finished=True)
-        monitor.report("finished")
-        dispatcher.finish_run()
-        log.info("finished", step=state.ledger.version, digest=publisher.digest)
+        self.monitor.report("finished")
+        self.dispatcher.finish_run()
+        log.info("finished", step=self.state.ledger.version, digest=self.publisher.digest)
 
     def _settings(self) -> Settings:
         wanted = self.config.data.max_prompt_tokens + self.config.longest_completion
@@ -179,8 +192,9 @@ class _Learner:
         if version and not saved:
             self.trainer.save_model(self.folder.model, self.folder.adapter)
 
-    def _wait_for_generators(self, roster: Roster, publisher: Publisher) -> None:
+    def _wait_for_generators(self) -> None:
         """The last proof that the weights reach the samplers. A dead generator leaves the roster in time."""
+        roster, publisher = self.roster, self.publisher
         deadline = time.monotonic() + self.config.run.worker_timeout_s
 
         def caught_up() -> bool | None:

@@ -113,7 +113,7 @@ class RunFolder:
         self._append(self._metrics, [metrics])
 
     def amend_last_step(self, metrics: dict[str, float]) -> None:
-        for offset, line in _lines_backwards(self._metrics) if metrics and self._metrics.exists() else ():
+        for offset, line in _lines_backwards(self._metrics) if self._metrics.exists() else ():
             # One write over the old line, padded if need be, so that a kill cannot lose the step.
             amended = _line(json.loads(line) | metrics)
             with self._metrics.open("r+b", buffering=0) as file:

@@ -51,7 +51,7 @@ class Result:
 
 
 def load_config(settings: Settings, *overrides: str) -> Config:
-    """Check a YAML file, a dict of the same shape or a config, after overrides such as `"learner.steps=10"`."""
+    """Check a YAML file, a dict of the same shape or a config, after overrides like `"learner.steps=10"`."""
     if isinstance(settings, str | os.PathLike):
         return _config.load_config(Path(settings), overrides)
     values = settings.model_dump(mode="json") if isinstance(settings, Config) else dict(settings)

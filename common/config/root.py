@@ -13,6 +13,7 @@ from .fields import Section
 from .generator import GeneratorConfig
 from .learner import LearnerConfig
 from .model import ModelConfig
+from .monitoring import MonitoringConfig
 from .rewards import RewardConfig
 from .run import RunConfig, SamplingConfig
 from .weights import WeightsConfig
@@ -29,6 +30,7 @@ class Config(Section):
     generator: GeneratorConfig = GeneratorConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
     weights: WeightsConfig = WeightsConfig()
+    monitoring: MonitoringConfig = MonitoringConfig()
 
     @model_validator(mode="before")
     @classmethod

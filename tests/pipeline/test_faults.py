@@ -21,7 +21,8 @@ def patched(self, member, engine, weights):
         completions = await sample(prompt, n, 1, temperature)
         while not member.leaving.is_set():
             await asyncio.sleep(0.01)
-        return [c if c.finish_reason == "stop" else c.model_copy(update={"finish_reason": "abort"}) for c in completions]
+        cut = {"finish_reason": "abort"}
+        return [c if c.finish_reason == "stop" else c.model_copy(update=cut) for c in completions]
 
     engine.sample = one_token
     init(self, member, engine, weights)

@@ -88,7 +88,7 @@ def test_on_policy_sampler_and_learner_agree_after_large_updates(pipeline, tmp_p
         rewards=[{"use": "rewards.py:low_bytes"}],
         sampling={"temperature": 0.7, "max_new_tokens": 24},
         algorithm={"max_staleness": 0},
-        learner={"steps": 6, "learning_rate": 1e-2},
+        learner={"steps": 6, "learning_rate": 5e-2 if options else 1e-2},
         generator={"engine": engine},
     ).train()
     metrics = pipeline.metrics()

@@ -105,7 +105,7 @@ class Rig:
         assert (reader.version, reader.digest) == (self.publisher.version, self.publisher.digest)
         assert exactly(reader.load()) == exactly(self.tensors)
         if snapshots is not None:
-            assert reader.take_metrics()["weights/snapshots"] == snapshots
+            assert reader.take_metrics()["snapshots"] == snapshots
 
     def chunks(self, kind):
         return sorted(name.decode() for name in self.redis.hkeys(self.keys.weights(kind)))

@@ -103,7 +103,7 @@ def test_a_bad_difference_or_a_wrong_digest_is_mended_by_a_snapshot(rig, fault):
             file.write(b"oops")
     assert reader.catch_up()
     metrics = reader.take_metrics()
-    assert metrics["weights/failed_differences"] >= 1 and metrics["weights/snapshots"] >= 1
+    assert metrics["failed_differences"] >= 1 and metrics["weights/snapshots"] >= 1
     rig.assert_current(reader)
 
 
@@ -139,7 +139,7 @@ def test_a_slow_snapshot_delays_no_version_and_its_differences_are_kept(rig):
     rig.assert_current(follower, snapshots=0)
     go.set()
     assert result.result()
-    assert reader.take_metrics()["weights/failed_differences"] == 0
+    assert reader.take_metrics()["failed_differences"] == 0
     rig.assert_current(reader)
 
 
@@ -339,7 +339,7 @@ def test_each_adapter_reaches_the_file_and_leaves_no_trace(rig):
         assert (reader.load()[name].float() @ torch.ones(64)).argmax() == token
         merged = base[name].float() + 3 * (adapter[f"{name}.lora_B"] @ adapter[f"{name}.lora_A"])
         assert exactly(reader.load()) == exactly({**base, name: merged.bfloat16()})
-        assert reader.take_metrics()["weights/fetched_bytes"] < 500
+        assert reader.take_metrics()["fetched_bytes"] < 500
     assert exactly(rig.joined().load()) == exactly(reader.load())
     rig.publish(forcing([]))
     assert reader.catch_up()

@@ -61,7 +61,7 @@ def test_bytes_travel_by_the_url_and_are_cleaned_up(request, place):
     files.pipe_file(f"{root}/run1/differences/learner0-3-0", b"garbage")
     assert reader.catch_up()
     rig.assert_current(reader)
-    assert reader.take_metrics()["weights/snapshots"] >= 1
+    assert reader.take_metrics()["snapshots"] >= 1
 
     wait_for(lambda: not files.find(f"{root}/run1/snapshot"))
     rig.step(HISTORY)
