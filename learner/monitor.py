@@ -2,21 +2,29 @@
 
 import json
 import time
+from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 import structlog
 
 from common.logs import report_health
+from learner.bottleneck import Bottleneck, Cause, Look, cause_of_wait
+from learner.history import History
 from learner.lease import Lease
 from learner.problems import Problems
 from learner.roster import Roster
 from learner.run_folder import RunFolder
 from learner.state import State
+from learner.trackers import Trackers
+from learner.troubles import Trouble, training_troubles
 
 log = structlog.get_logger()
 
-_REMIND_S = 300
+_REMIND_S = 600
 _STUCK_STEP_S = 3600
+_STUCK_GENERATOR_TIMEOUTS = 4
+_OUTAGE_S = 5
 _ROLES = {"generator": "generator", "reward": "reward worker"}
 
 
@@ -28,35 +36,37 @@ class Monitor:
         self._roster, self._problems = roster, problems
         self._config = state.ledger.config
         self._began = self._step_began = time.monotonic()
-        self._version = state.ledger.version
+        self._version = self._first_version = state.ledger.version
+        self._history = History.read(folder.path / "metrics.jsonl")
+        self._training_troubles = training_troubles(self._history, self._config)
+        self._bottleneck = Bottleneck()
+        self._trackers = Trackers(self._config, folder.path)
         self._warned: dict[str, float] = {}
         self._status: dict[str, Any] = {}
+        problems.restore(folder.read_json("status.json"))
+
+    def record(self, metrics: dict[str, Any]) -> None:
+        """A line of `metrics.jsonl`, once its step is in the journal. The last step may come twice."""
+        with self._state.changed:
+            self._history.add(metrics)
+            self._training_troubles = training_troubles(self._history, self._config)
 
     def report(self, phase: str = "running", error: str | None = None) -> None:
         """Needs no Redis, so the folder tells the truth while Redis is away."""
-        ledger, now = self._state.ledger, time.monotonic()
+        now, running = time.monotonic(), phase == "running"
         with self._state.changed:
-            status = {
-                "phase": phase,
-                "error": error,
-                "name": self._config.run.name,
-                "time": time.time(),
-                "step": ledger.version,
-                "steps": self._config.learner.steps,
-                "ledger": ledger.counts(),
-                "submitted": len(ledger.submitted),
-                "problems": list(self._problems.latest),
-                "warnings": self._warnings() if phase == "running" else {},
-            }
-            if self._state.running_batch is None or ledger.version != self._version:
-                self._step_began, self._version = now, ledger.version
-        workers = self._roster.workers() if phase == "running" else {}
-        status["workers"] = [
-            {"name": name, **w.status.model_dump(), "rates": w.rates} for name, w in workers.items()
-        ]
-        status["queues"] = self._roster.queues
-        self._status = status
-        self._folder.write_json("status.json", status, durable=False)
+            if running:
+                self._look(now)
+            troubles = [*(self._pipeline_troubles(now) if running else ()), *self._training_troubles]
+            status = {"phase": phase, "error": error, **self._progress(), **self._pipeline(running)}
+            if self._state.running_batch is None or self._state.ledger.version != self._version:
+                self._step_began, self._version = now, self._state.ledger.version
+        troubles += self._trackers.troubles()
+        self._status = status | {"warnings": [asdict(trouble) for trouble in troubles]}
+        self._folder.write_json("status.json", self._status, durable=False)
+        self._log(troubles, now)
+        if running:
+            self._trackers.keep_running()
         if now - self._step_began < _STUCK_STEP_S:
             report_health()
 
@@ -64,22 +74,92 @@ class Monitor:
         self._roster.poll()
         self._lease.write(("SET", self._lease.keys.status, json.dumps(self._status)))
 
-    def _warnings(self) -> dict[str, str]:
-        state, now, found = self._state, time.monotonic(), {}
-        for role, name in _ROLES.items():
-            if not self._roster.workers(role) and now - self._began > self._config.run.worker_timeout_s:
-                found[f"no_{role}"] = (
-                    f"no live {name}, so the learner waits: start one with `rollstream {role}`"
-                )
-        if len({worker.status.digest for worker in self._roster.workers("reward").values()} - {""}) > 1:
-            found["reward_code"] = "reward workers run different reward code: give them the same files"
-        if state.data_ended and self._config.data.submitted and not state.ledger.in_flight:
-            found["no_prompts"] = (
-                "no prompts are left, so the learner waits: add some with `rollstream submit`"
+    def close(self) -> None:
+        """Called once, after the last `report`."""
+        self._trackers.close()
+        self._log(self._trackers.troubles(), time.monotonic())
+
+    def _progress(self) -> dict[str, Any]:
+        config, ledger = self._config, self._state.ledger
+        return {
+            "name": config.run.name,
+            "dir": config.run.dir,
+            "model": config.model.name,
+            "algorithm": config.algorithm.name,
+            "time": time.time(),
+            "lease_s": config.run.lease_s,
+            "step": ledger.version,
+            "steps": config.learner.steps,
+            "step_s": self._history.mean("step_time"),
+            "evaluating": self._state.evaluation is not None and not self._state.evaluation.finished,
+            "trends": self._history.trends(),
+            "metrics": self._history.latest(),
+        }
+
+    def _pipeline(self, running: bool) -> dict[str, Any]:
+        ledger, workers = self._state.ledger, self._roster.workers() if running else {}
+        return {
+            "ledger": ledger.counts(),
+            "ready": len(ledger.ready) - (self._state.running_batch or 0),
+            "submitted": len(ledger.submitted),
+            "workers": [
+                {"name": name, **seen.status.model_dump(), "rates": seen.rates}
+                for name, seen in sorted(workers.items())
+            ],
+            "queues": self._roster.queues if running else {},
+            "bottleneck": self._bottleneck.verdict(),
+            "problems": list(self._problems.latest),
+            "problem_counts": dict(self._problems.counts),
+        }
+
+    def _look(self, now: float) -> None:
+        state, ledger = self._state, self._state.ledger
+        batch = ledger.next_batch(more_prompts=not state.data_ended)
+        starting = ledger.version == self._first_version and state.running_batch is None
+        out_of_data = batch == [] and not self._config.data.submitted
+        if starting or out_of_data or ledger.version == self._config.learner.steps:
+            return  # loading, and the evaluations before and after, say nothing about the steps
+        cause: Cause = "learner"
+        if not batch and state.running_batch is None:
+            full = len(ledger.ready) >= self._config.learner.groups_per_step
+            cause = cause_of_wait(len(ledger.waiting), full, self._roster.queues)
+        generators = self._roster.workers("generator").values()
+        look = Look(now, cause, len(generators), sum(seen.status.busy > 0 for seen in generators))
+        self._bottleneck.add(look, self._history.mean("step_time") or float("inf"))
+
+    def _pipeline_troubles(self, now: float) -> Iterator[Trouble]:
+        state, roster, timeout_s = self._state, self._roster, self._config.run.worker_timeout_s
+        if now - self._lease.connection.last_outage < _OUTAGE_S:
+            yield Trouble(
+                "no_redis",
+                f"Redis at {self._lease.connection.address} is away or full, so the learner waits",
+                "Start it again, or give it more memory. The run then goes on by itself.",
             )
-        for key, text in found.items():
-            if now - self._warned.get(key, -_REMIND_S) >= _REMIND_S:
-                self._warned[key] = now
-                log.warning(text)
-        self._warned = {key: at for key, at in self._warned.items() if key in found}
-        return found
+        for role, name in _ROLES.items():
+            if not roster.workers(role) and now - self._began > timeout_s:
+                advice = f"Start one with `rollstream {role}`, or read the log of the last one."
+                yield Trouble(f"no_{role}", f"no live {name}, so the learner waits", advice)
+        if stuck := roster.stuck_generators(state.ledger.version, _STUCK_GENERATOR_TIMEOUTS * timeout_s):
+            names = ", ".join(f"{each.host} pid {each.pid} on {each.version}" for each in stuck)
+            yield Trouble(
+                "stuck_generator",
+                f"a generator is stuck on an old version ({names}; the learner is on {state.ledger.version})",
+                "Read its log, check its way to Redis and to weights.url, and restart it.",
+            )
+        if len({worker.status.digest for worker in roster.workers("reward").values()} - {""}) > 1:
+            yield Trouble(
+                "reward_code", "reward workers run different reward code", "Give them the same files."
+            )
+        if state.data_ended and self._config.data.submitted and not state.ledger.in_flight:
+            yield Trouble(
+                "no_prompts",
+                "no prompts are left, so the learner waits",
+                "Add some with `rollstream submit`.",
+            )
+
+    def _log(self, troubles: list[Trouble], now: float) -> None:
+        self._warned = {trouble.name: self._warned.get(trouble.name, now - _REMIND_S) for trouble in troubles}
+        for trouble in troubles:
+            if self._warned[trouble.name] <= now - _REMIND_S:
+                self._warned[trouble.name] = now
+                log.warning(f"{trouble.text}. {trouble.advice}", warning=trouble.name)

@@ -1,7 +1,7 @@
 """Set-aside messages and reward errors: all counted, the latest kept, the log not flooded."""
 
 import time
-from collections import Counter, deque
+from collections import Counter
 from typing import Any
 
 import structlog
@@ -11,23 +11,26 @@ from common.messages import Failure, RewardError
 log = structlog.get_logger()
 
 _KEPT = 50
+_KEPT_OF_ONE_NAME = 10
+"""So that a frequent error does not push a rare one out."""
+_LONGEST_ERROR = 8000
 _LOG_EVERY_S = 30
 
 
 class Problems:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self.latest: deque[dict[str, Any]] = deque(maxlen=_KEPT)
+        self.latest: list[dict[str, Any]] = []
         self._logged: dict[str, float] = {}
 
+    def restore(self, status: dict[str, Any]) -> None:
+        """Go on from the last learner's status: its errors may be why it ended."""
+        self.counts.update(status.get("problem_counts", {}))
+        self.latest = list(status.get("problems", []))
+
     def set_aside(self, failure: Failure) -> None:
-        self._add(
-            "set_aside",
-            failure.reason,
-            failure.task_id,
-            failure.error,
-            f"the {failure.role} set a message aside",
-        )
+        event = f"the {failure.role} set a message aside"
+        self._add("set_aside", failure.reason, failure.task_id, failure.error, event)
 
     def reward_failed(self, task_id: str, error: RewardError) -> None:
         self._add("reward_errors", error.reward, task_id, error.traceback, "a reward failed")
@@ -35,9 +38,14 @@ class Problems:
     def _add(self, kind: str, name: str, task_id: str, error: str, event: str) -> None:
         key = f"{kind}/{name}"
         self.counts[key] += 1
-        self.latest.append(
-            {"time": time.time(), "kind": kind, "name": name, "task_id": task_id, "error": error}
-        )
+        if len(error) > _LONGEST_ERROR:
+            half = _LONGEST_ERROR // 2
+            error = f"{error[:half]}\n[{len(error) - 2 * half:,} characters left out]\n{error[-half:]}"
+        alike = [problem for problem in self.latest if (problem["kind"], problem["name"]) == (kind, name)]
+        if len(alike) >= _KEPT_OF_ONE_NAME:
+            self.latest.remove(alike[0])
+        problem = {"time": time.time(), "kind": kind, "name": name, "task_id": task_id, "error": error}
+        self.latest = [*self.latest, problem][-_KEPT:]
         if time.monotonic() - self._logged.get(key, -_LOG_EVERY_S) >= _LOG_EVERY_S:
             self._logged[key] = time.monotonic()
             log.warning(event, name=name, task_id=task_id, so_far=self.counts[key], traceback=error)

@@ -1,6 +1,7 @@
 """Which workers are alive, and how deep the queues are."""
 
 import time
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,8 @@ from learner.lease import Lease
 
 log = structlog.get_logger()
 
-_RATE_WINDOW_S = 10
+_RATE_WINDOW_S = 60
+"""Long, because a generator counts its tokens only when a group ends."""
 
 
 @dataclass
@@ -21,9 +23,12 @@ class Seen:
     status: WorkerStatus
     at: float
     """When its beat last changed."""
-    window: tuple[float, dict[str, float]]
+    window: deque[tuple[float, dict[str, float]]]
+    """Its totals at its recent beats."""
     rates: dict[str, float] = field(default_factory=dict)
     """Its totals, per second."""
+    behind_since: float | None = None
+    """When it fell behind the learner, if it has not changed its version since."""
 
 
 class Roster:
@@ -35,6 +40,18 @@ class Roster:
 
     def workers(self, role: str | None = None) -> dict[str, Seen]:
         return {name: seen for name, seen in self._seen.items() if role in (None, seen.status.role)}
+
+    def stuck_generators(self, version: int, seconds: float) -> list[WorkerStatus]:
+        """Those that have sat on one version, older than this one, for so long."""
+        now, stuck = time.monotonic(), []
+        for worker in self.workers("generator").values():
+            if worker.status.version is None or worker.status.version >= version:
+                worker.behind_since = None
+            elif (since := worker.behind_since) is None:
+                worker.behind_since = now
+            elif worker.at - since > seconds:  # by its beats: in an outage nothing is known of it
+                stuck.append(worker.status)
+        return stuck
 
     def poll(self) -> None:
         connection, key = self._lease.connection, self._lease.keys.workers
@@ -60,15 +77,18 @@ class Roster:
     @staticmethod
     def _update(worker: Seen | None, status: WorkerStatus, now: float) -> Seen:
         if worker is None:
-            return Seen(status, now, (now, status.totals))
+            return Seen(status, now, deque([(now, status.totals)]))
+        if status.version != worker.status.version:
+            worker.behind_since = None
         if status.beat != worker.status.beat:
             worker.status, worker.at = status, now
-        began, totals = worker.window
-        if now - began >= _RATE_WINDOW_S or not worker.rates:
+            while len(worker.window) > 1 and now - worker.window[1][0] >= _RATE_WINDOW_S:
+                worker.window.popleft()
+            began, totals = worker.window[0]
             worker.rates = {
                 key: (total - totals.get(key, 0)) / (now - began) for key, total in status.totals.items()
             }
-            worker.window = now, status.totals
+            worker.window.append((now, status.totals))
         return worker
 
     def _queues(self, client: Any) -> dict[str, dict[str, int]]:

@@ -37,6 +37,18 @@ OptionalRedisUrl = Annotated[
 ]
 RunName = Annotated[str, typer.Option("--run", envvar="ROLLSTREAM_RUN", help="The run's name (run.name).")]
 OptionalRunName = Annotated[str | None, typer.Option("--run", envvar="ROLLSTREAM_RUN", help="Sets run.name.")]
+RunDir = Annotated[
+    Path | None,
+    typer.Argument(
+        metavar="[RUN_DIR]",
+        help="A run folder, or the config that names one. Default: the live run on the given Redis, or else "
+        "the latest under ./runs.",
+    ),
+]
+RedisToAsk = Annotated[str | None, typer.Option(envvar="REDIS_URL", help="The Redis of a live run.")]
+RunToFind = Annotated[
+    str | None, typer.Option("--run", envvar="ROLLSTREAM_RUN", help="The run's name (run.name).")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -54,11 +66,13 @@ def run(
     name: OptionalRunName = None,
 ) -> None:
     """Train, with all roles on this machine. Resumes if it can."""
+    from rollstream.dashboard.server import beside_run
     from rollstream.launcher import launch
     from rollstream.results import print_results
 
     settings = _config(config, overrides, name)
-    launch(settings, redis_url)
+    with beside_run(settings):
+        launch(settings, redis_url)
     print_results(settings)
 
 
@@ -164,15 +178,38 @@ def submit(
 
 @app.command()
 def status(
-    run_dir: Annotated[Path | None, typer.Argument(help="Default: ask Redis.")] = None,
-    redis_url: RedisUrl = DEFAULT_REDIS_URL,
-    name: RunName = "default",
+    run_dir: RunDir = None,
+    overrides: Overrides = None,
+    redis_url: RedisToAsk = None,
+    name: RunToFind = None,
     as_json: Json = False,
 ) -> None:
-    """Show a run's step, ledger and workers."""
+    """Show whether a run is learning, whether it is healthy, and which role to scale."""
     from rollstream.status import print_status
 
-    print_status(run_dir, redis_url, name, as_json)
+    print_status(run_dir, overrides or [], redis_url, name, as_json)
+
+
+@app.command()
+def dashboard(
+    run_dir: RunDir = None,
+    overrides: Overrides = None,
+    redis_url: RedisToAsk = None,
+    name: RunToFind = None,
+    host: Annotated[str, typer.Option(help="The address to listen on. There is no login.")] = "127.0.0.1",
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65_535, help="Default: 8765, or any free one if that is taken.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A host name by which it may be reached.")
+    ] = None,
+) -> None:
+    """Serve a read-only web page, and Prometheus metrics, for a live or a finished run."""
+    from rollstream.dashboard.server import serve
+    from rollstream.run_status import find_folder
+
+    configure_logs("dashboard")
+    serve(find_folder(run_dir, overrides or [], redis_url, name), host, port, allow_host or [])
 
 
 def main() -> None:

@@ -1,34 +1,132 @@
 """`rollstream status`."""
 
 import json
+import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from common.connection import Connection
-from common.errors import InputError
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
 from common.logs import printable
+from rollstream.dashboard.samples import read_samples
+from rollstream.run_status import Status, duration, find_status
+
+_COLOURS = {"running": "green", "finished": "green", "stopped": "yellow"}
+_LONGEST_SAMPLE = 300
 
 
-def read_status(run_dir: Path | None, redis_url: str, name: str) -> dict[str, Any]:
-    if run_dir:
-        try:
-            return dict(json.loads((run_dir / "status.json").read_text()))
-        except (OSError, ValueError):
-            raise InputError(f"{run_dir} is not a run folder, or its learner has not started yet.") from None
-    connection = Connection(redis_url)
-    keys = connection.live_run(name)
-    if keys is None or not (data := connection.call(lambda r: r.get(keys.status))):
-        raise InputError(
-            f"No run called '{name}' is live on Redis at {connection.address}. Give its folder instead."
-        )
-    return dict(json.loads(data))
-
-
-def print_status(run_dir: Path | None, redis_url: str, name: str, as_json: bool) -> None:
-    status = read_status(run_dir, redis_url, name)
+def print_status(
+    place: Path | None, overrides: list[str], redis_url: str | None, name: str | None, as_json: bool
+) -> None:
+    status, folder = find_status(place, overrides, redis_url, name)
     if as_json:
         print(json.dumps(status))
         return
-    lines = [f"{status['name']}: {status['phase']}, step {status['step']}", f"ledger: {status['ledger']}"]
-    lines += [f"{w['role']} {w['host']} pid {w['pid']} version {w['version']}" for w in status["workers"]]
-    print(printable("\n".join([*lines, *status["warnings"].values()])))
+    console = Console()
+    sections = [_headline(status), _warnings(status), _learning(status), _pipeline(status), _sample(folder)]
+    for number, section in enumerate(filter(None, map(list, sections))):
+        if number:
+            console.print()
+        for part in section:
+            console.print(part, soft_wrap=isinstance(part, Text))
+
+
+def _text(value: object, style: str = "") -> Text:
+    """Everything shown passes through here, so that neither markup nor escape codes in it take effect."""
+    return Text(printable(str(value)), style)
+
+
+def _table(heads: list[str], rows: list[list[object]]) -> Table:
+    table = Table(box=None, pad_edge=False, show_header=any(heads))
+    for head in heads:
+        table.add_column(_text(head), overflow="fold")
+    for row in rows:
+        table.add_row(*map(_text, row))
+    return table
+
+
+def _headline(status: Status) -> Iterator[RenderableType]:
+    phase, step, steps, step_s = (status[key] for key in ("phase", "step", "steps", "step_s"))
+    parts = [f"step {step}" + (f" of {steps}" if steps else "")]
+    if status["evaluating"] and phase == "running":
+        parts.append("evaluating")
+    if step_s:
+        parts.append(f"{duration(step_s)} a step")
+    if phase != "running":
+        parts.append(f"last heard {duration(max(0, time.time() - status['time']))} ago")
+    elif step_s and steps and steps > step:
+        parts.append(f"about {duration((steps - step) * step_s)} left")
+    state = _text(phase, f"bold {_COLOURS.get(phase, 'red')}")
+    yield Text.assemble(_text(status["name"], "bold"), ": ", state, ", ", ", ".join(parts))
+    yield _text(f"{status['algorithm']} on {status['model']}, in {status['dir']}", "dim")
+    if status["error"]:
+        yield _text(status["error"], "red")
+
+
+def _warnings(status: Status) -> Iterator[RenderableType]:
+    for warning in status["warnings"]:
+        yield Text.assemble(("Warning: ", "bold yellow"), _text(warning["text"]))
+        yield _text(f"  {warning['advice']}")
+    latest = {f"{problem['kind']}/{problem['name']}": problem["error"] for problem in status["problems"]}
+    for key, count in status["problem_counts"].items():
+        last_line = latest.get(key, "").strip().rpartition("\n")[2]
+        yield Text.assemble(_text(f"{key}: {count}  ", "yellow"), _text(last_line))
+    if not status["warnings"] and not status["error"]:
+        yield _text("No warnings.", "green")
+
+
+def _learning(status: Status) -> Iterator[RenderableType]:
+    rows: list[list[object]] = [
+        [trend["metric"], "-" if trend["first"] is None else f"{trend['first']:.3f}", f"{trend['last']:.3f}"]
+        for trend in status["trends"]
+    ]
+    if rows:
+        yield _table(["Learning", "at first", "latest"], rows)
+
+
+def _pipeline(status: Status) -> Iterator[RenderableType]:
+    ledger, queues = status["ledger"], status["queues"]
+    if status["bottleneck"]:
+        yield Text.assemble(("Bottleneck: ", "bold"), _text(status["bottleneck"]["text"]))
+    reasons = ", ".join(f"{count} {reason}" for reason, count in ledger["dropped"].items())
+    dropped = f"{sum(ledger['dropped'].values())} dropped" + (f" ({reasons})" if reasons else "")
+    counts = f"{ledger['issued']} issued = {ledger['trained']} trained + {dropped}"
+    yield Text.assemble(("Ledger: ", "bold"), _text(f"{counts} + {ledger['in_flight']} in flight"))
+    if queues:
+        depths = [f"{depth['waiting']} {name}" for name, depth in queues.items() if name != "scored"]
+        yield Text.assemble(("Waiting: ", "bold"), _text(", ".join([*depths, f"{status['ready']} scored"])))
+    rows: list[list[object]] = [
+        [
+            worker["role"] + ("" if worker["ready"] else " (starting)"),
+            worker["host"],
+            worker["pid"],
+            "" if worker["version"] is None else worker["version"],
+            worker["busy"],
+            f"{worker['rates'].get('groups', 0) * 60:.0f}",
+            f"{worker['rates']['tokens']:.0f}" if "tokens" in worker["rates"] else "",
+        ]
+        for worker in sorted(status["workers"], key=lambda worker: worker["role"])
+    ]
+    if rows:
+        yield Text()
+        yield _table(["Worker", "host", "pid", "version", "in hand", "groups/min", "tokens/s"], rows)
+
+
+def _sample(folder: Path | None) -> Iterator[RenderableType]:
+    """The latest group's best and worst completion."""
+    if not folder or not (group := next(read_samples(folder), None)):
+        return
+    ranked = sorted(range(len(group["advantages"])), key=lambda index: -group["advantages"][index])
+    prompt = group["prompt"] if isinstance(group["prompt"], str) else group["prompt"][-1].get("content")
+    rows: list[list[object]] = [["prompt", _cut(str(prompt))]]
+    for index in dict.fromkeys(ranked[:1] + ranked[-1:]):
+        rows.append([f"{group['advantages'][index]:+.2f}", _cut(group["completions"][index])])
+    yield _text(f"A group of step {group['step']}: its highest and lowest advantage", "bold")
+    yield _table(["", ""], rows)
+
+
+def _cut(text: str) -> str:
+    half = _LONGEST_SAMPLE // 2
+    return (text if len(text) <= _LONGEST_SAMPLE else f"{text[:half]} … {text[-half:]}").replace("\n", "⏎")

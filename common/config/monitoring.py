@@ -1,0 +1,20 @@
+"""Settings of the dashboard and the trackers."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from .fields import Section
+
+
+class MonitoringConfig(Section):
+    dashboard: bool = True
+    """Whether `rollstream run` serves the dashboard."""
+    host: str = Field("127.0.0.1", min_length=1)
+    """The address that it listens on. It has no login: whoever reaches it can read the samples."""
+    port: int = Field(8765, ge=0, le=65_535)
+    """Its port. If that is taken, or 0, any free one."""
+    trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
+    """Where else the metrics go. Keys and servers come from each tracker's own environment variables."""
+    project: str = Field("rollstream", pattern=r"^\w[\w .-]{0,99}$")
+    """The project in Weights & Biases, and the experiment in MLflow."""

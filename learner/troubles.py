@@ -1,0 +1,131 @@
+"""Warnings drawn from the metrics. docs/monitoring.md gives each rule."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import fmean, median
+
+from common.config import Config
+from learner.history import KEPT, History, Line, column
+
+_FEW_STEPS, _SOME_STEPS = 5, 10
+_GAP = "sampling/sampling_logp_difference/mean"
+_LATE = ("ledger/dropped/timeout", "ledger/dropped/settings_changed")
+
+
+@dataclass(frozen=True)
+class Trouble:
+    name: str
+    text: str
+    advice: str
+
+
+def training_troubles(history: History, config: Config) -> list[Trouble]:
+    rules = (_constant_reward, _truncated, _no_signal, _entropy_collapse, _gap_growing, _too_stale)
+    return [trouble for rule in rules for trouble in rule(history, config)]
+
+
+def _constant_reward(history: History, config: Config) -> Iterator[Trouble]:
+    """Since the start: a reward that the model has mastered is constant too, and no trouble."""
+    found = []
+    for name, weight in config.reward_weights.items():
+        if weight and len(column(history.recent, f"rewards/{name}/missing_ratio")) >= _FEW_STEPS:
+            if name not in history.extremes:
+                found.append(f"the reward '{name}' has not given a single score")
+            elif (low := history.extremes[name][0]) == history.extremes[name][1]:
+                found.append(f"the reward '{name}' never varies: it has been {low:g} for every completion")
+    if found:
+        yield Trouble(
+            "constant_reward",
+            "; ".join(found),
+            "Read some samples, and try the reward with `rollstream score`. If it works, the task is too "
+            "hard or too easy for this model.",
+        )
+
+
+def _mostly(history: History, key: str) -> str | None:
+    """Nearly all for a few steps, or over half for many, since a young run often starts above half."""
+    for steps, limit in ((KEPT, 0.5), (_FEW_STEPS, 0.95)):
+        if (shares := column(history.last(steps), key)) and fmean(shares) > limit:
+            return f"{fmean(shares):.0%} in the last {steps} steps"
+    return None
+
+
+def _truncated(history: History, config: Config) -> Iterator[Trouble]:
+    if share := _mostly(history, "completions/clipped_ratio"):
+        yield Trouble(
+            "truncated",
+            f"most completions are truncated at {config.sampling.max_new_tokens} tokens ({share})",
+            "Raise sampling.max_new_tokens, ask for brevity, or add the `finished` reward. If no completion "
+            "ever ends, check the chat template with `rollstream check`.",
+        )
+
+
+def _no_signal(history: History, config: Config) -> Iterator[Trouble]:
+    # JEPO learns from groups whose rewards are equal.
+    if config.algorithm.name != "jepo" and (share := _mostly(history, "frac_reward_zero_std")):
+        more = "" if config.algorithm.dynamic_sampling else ", or set algorithm.dynamic_sampling"
+        yield Trouble(
+            "no_signal",
+            f"most groups have no signal: all their completions get the same reward ({share})",
+            f"Use prompts that the model solves only sometimes, or raise sampling.group_size{more}.",
+        )
+
+
+def _entropy_collapse(history: History, config: Config) -> Iterator[Trouble]:
+    first = column(history.first[:_FEW_STEPS], "entropy")
+    last = column(history.last(_SOME_STEPS), "entropy")
+    if first and last and median(last) < min(0.05, median(first) / 5):
+        yield Trouble(
+            "entropy_collapse",
+            f"entropy is collapsing, from {median(first):.2g} at the start to {median(last):.2g}",
+            "Unless the task is solved, lower learner.learning_rate, raise algorithm.clip_high, or set "
+            "algorithm.entropy_weight or algorithm.kl_weight.",
+        )
+
+
+def _gap_growing(history: History, config: Config) -> Iterator[Trouble]:
+    # The gap grows by itself until staleness has reached its bound.
+    settled = min(config.algorithm.max_staleness, KEPT - _FEW_STEPS)
+    first = column(history.first[settled : settled + _FEW_STEPS], _GAP)
+    last = column(history.last(_SOME_STEPS), _GAP)
+    if first and last and median(last) > max(0.1, 3 * median(first)):
+        yield Trouble(
+            "gap_growing",
+            f"the sampler–learner gap is growing, from {median(first):.2g} to {median(last):.2g} per token",
+            "Lower learner.learning_rate or algorithm.max_staleness. If by_staleness/0/mismatch_kl has grown "
+            "too, the engines disagree on equal weights: try model.dtype=float32.",
+        )
+
+
+def _too_stale(history: History, config: Config) -> Iterator[Trouble]:
+    if not (lines := history.last(_SOME_STEPS)):
+        return
+    late, trained = (
+        sum(lines[-1].get(key, 0) - lines[0].get(key, 0) for key in keys)
+        for keys in (_LATE, ["ledger/trained"])
+    )
+    if (share := fmean(map(_share_too_stale, lines))) > 0.25:
+        yield Trouble(
+            "too_stale",
+            f"many groups are too stale: {share:.0%} of the tokens come from versions that the learner has "
+            "left far behind",
+            "Lower algorithm.max_staleness or learner.learning_rate.",
+        )
+    elif late > 0.1 * (late + trained):
+        yield Trouble(
+            "too_stale",
+            f"many groups are too stale: {late / (late + trained):.0%} were dropped for coming too late",
+            "Raise generator.task_timeout_s, or remove the slowest generator.",
+        )
+
+
+def _share_too_stale(line: Line) -> float:
+    """Of the step's tokens, those at a staleness where the importance weights have worn out."""
+    worn = total = 0.0
+    for key, tokens in line.items():
+        if found := re.fullmatch(r"(by_staleness/(\d+)/)tokens", key):
+            cut = line.get(f"{found[1]}truncated_ratio", 0) + line.get(f"{found[1]}masked_ratio", 0)
+            total += tokens
+            worn += tokens * (found[2] != "0" and (line.get(f"{found[1]}ess", 1) < 0.5 or cut > 0.2))
+    return worn / total if total else 0.0

@@ -1,0 +1,1 @@
+"""The dashboard: a read-only view of a run folder. Its routes, but for `/metrics`, are internal."""

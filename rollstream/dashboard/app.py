@@ -1,0 +1,106 @@
+"""The dashboard's routes, and what keeps other web sites from reading them."""
+
+import contextlib
+import ipaddress
+import json
+import math
+import time
+from collections.abc import Awaitable, Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import BaseModel, ValidationError
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from rollstream.dashboard.curves import Curves
+from rollstream.dashboard.prometheus import exposition
+from rollstream.dashboard.samples import Filter, list_groups, one_group
+from rollstream.run_status import read_folder
+
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+class _Steps(BaseModel):
+    first: float = 0
+    last: float = math.inf
+
+
+class _Place(BaseModel):
+    step: int
+    task_id: str
+
+
+def make_app(folder: Path, curves: Curves, host_names: Collection[str]) -> Starlette:
+    def status(_: Request) -> Response:
+        return _json({"dir": str(folder), "now": time.time(), "status": read_folder(folder)})
+
+    def charts(request: Request) -> Response:
+        steps = _Steps.model_validate(dict(request.query_params))
+        return _json(curves.charts(steps.first, steps.last, request.query_params.getlist("metric")))
+
+    def groups(request: Request) -> Response:
+        return _json(list_groups(folder, Filter.model_validate(dict(request.query_params))))
+
+    def group(request: Request) -> Response:
+        query = dict(request.query_params)
+        place = _Place.model_validate(query)
+        return _json(one_group(folder, place.step, place.task_id, Filter.model_validate(query)))
+
+    def metrics(_: Request) -> Response:
+        return Response(exposition(read_folder(folder)), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
+        if _is_ours(request.headers.get("host", ""), host_names):
+            response = await answer(request)
+        else:
+            advice = "Use the dashboard's IP address, or run `rollstream dashboard --allow-host NAME`."
+            response = PlainTextResponse(f"This host name is not allowed. {advice}\n", 403)
+        response.headers.update(_HEADERS)
+        return response
+
+    return Starlette(
+        routes=[
+            *(Route(f"/api/{route.__name__}", route) for route in (status, charts, groups, group)),
+            Route("/metrics", metrics),
+            Mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True)),
+        ],
+        middleware=[
+            Middleware(BaseHTTPMiddleware, dispatch=guard),
+            Middleware(GZipMiddleware, compresslevel=1),
+        ],
+        exception_handlers={ValidationError: _refuse},
+    )
+
+
+def _is_ours(header: str, names: Collection[str]) -> bool:
+    """A web site can point a name of its own at this machine (DNS rebinding), but not an IP address."""
+    host = header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
+    with contextlib.suppress(ValueError):
+        return bool(ipaddress.ip_address(host))
+    return host.lower() in {"localhost", *map(str.lower, names)}
+
+
+def _json(value: Any) -> Response:
+    return Response(json.dumps(value), media_type="application/json")  # ASCII, so lone surrogates pass
+
+
+def _refuse(_: Request, error: Exception) -> Response:
+    assert isinstance(error, ValidationError)
+    first = error.errors()[0]
+    return PlainTextResponse(f"{first['loc'][0]}: {first['msg']}", 400)

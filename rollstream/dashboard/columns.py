@@ -1,0 +1,100 @@
+"""The wanted columns of `metrics.jsonl` as arrays, kept up with a file that grows, shrinks or is amended."""
+
+import math
+import os
+from collections.abc import Callable
+from itertools import chain
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from learner.lines import records
+
+Column = NDArray[np.float64]
+
+_BLOCK = 2**19
+_SMALL = 2**22
+"""Up to this many new bytes, every line is searched for new names."""
+
+
+class Columns:
+    """Parsing whole lines would take ten times as long as picking these columns out of them."""
+
+    def __init__(self, path: Path, wanted: Callable[[str], bool]) -> None:
+        self._path, self._wanted = path, wanted
+        self.forget()
+
+    def forget(self) -> None:
+        self.names: set[str] = set()
+        """Of all metrics, wanted or not."""
+        self.damaged = 0
+        self._keys = ["step"]
+        self._decoder = _decoder(self._keys)
+        self._blocks: list[Column] = []
+        self._table = np.empty((0, 1))
+        self._offset, self._tail = 0, b""
+
+    def read(self) -> dict[str, Column]:
+        """NaN where a step lacks a metric."""
+        try:
+            with self._path.open("rb") as file:
+                self._catch_up(file)
+        except FileNotFoundError:
+            self.forget()
+        if self._blocks:
+            parts, self._blocks, row = [self._table, *self._blocks], [], 0
+            self._table = np.full((sum(map(len, parts)), len(self._keys)), np.nan, order="F")
+            for part in parts:
+                self._table[row : row + len(part), : part.shape[1]] = part
+                row += len(part)
+        return dict(zip(self._keys, self._table.T, strict=False))
+
+    def _catch_up(self, file: BinaryIO) -> None:
+        file.seek(self._offset - len(self._tail))
+        if file.read(len(self._tail)) != self._tail:  # a resume cut it back, or its last line was amended
+            self.forget()
+        small = file.seek(0, os.SEEK_END) - self._offset < _SMALL
+        file.seek(self._offset)
+        while block := file.read(_BLOCK) + file.readline():
+            whole = block.rfind(b"\n") + 1
+            if whole:
+                self._add(block[:whole], small)
+            if whole < len(block):
+                return
+
+    def _add(self, block: bytes, small: bool) -> None:
+        self._offset += len(block)
+        self._tail = block[block.rfind(b"\n", 0, -1) + 1 :]
+        # In a long file, a name is found at a block's ends, or on a line with an evaluation.
+        evaluated = block.rfind(b"\n", 0, max(0, block.find(b"/failed_prompts"))) + 1
+        ends = [block[start : block.index(b"\n", start) + 1] for start in {0, evaluated}] + [self._tail]
+        self._learn_names(block.splitlines(keepends=True) if small else ends)
+        try:
+            rows = self._decoder.decode_lines(block)
+        except msgspec.DecodeError:
+            rows = [row for line in block.splitlines() if (row := self._decode(line))]
+        values = np.fromiter(chain.from_iterable(map(msgspec.structs.astuple, rows)), np.float64)
+        self._blocks.append(values.reshape(-1, len(self._keys)))
+
+    def _learn_names(self, lines: list[bytes]) -> None:
+        new = {name for record in records(lines) for name in record} - self.names
+        self.names |= new
+        if keys := sorted(name for name in new if name != "step" and self._wanted(name)):
+            self._keys += keys
+            self._decoder = _decoder(self._keys)
+
+    def _decode(self, line: bytes) -> Any:
+        try:
+            return self._decoder.decode(line)
+        except msgspec.DecodeError:
+            self.damaged += bool(line.strip())
+            return None
+
+
+def _decoder(keys: list[str]) -> "msgspec.json.Decoder[Any]":
+    names = {f"f{index}": key for index, key in enumerate(keys)}
+    fields: list[Any] = [("f0", float), *((name, float, math.nan) for name in list(names)[1:])]
+    return msgspec.json.Decoder(msgspec.defstruct("Row", fields, rename=names, gc=False))

@@ -1,0 +1,150 @@
+"""The charts: which metrics each shows, thinned so that a long run keeps its spikes."""
+
+import re
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollstream.dashboard.columns import Column, Columns
+
+POINTS = 400
+_MOST_ADDED = 64
+_UNFIT = re.compile(r'["\\\x00-\x1f\ud800-\udfff]')
+"""What the parser cannot have in a column's name."""
+
+
+class Chart(NamedTuple):
+    section: str
+    title: str
+    help: str
+    series: dict[str, str]
+    """From a pattern of metric names to a label, which may refer to the pattern's groups."""
+
+
+_CHARTS = [
+    Chart("Learning", "Reward", "The weighted sum, over each step's completions.", {"reward": "reward"}),
+    Chart("Learning", "Each reward", "Means, before weights.", {"rewards/(.+)/mean": r"\1"}),
+    Chart(
+        "Learning",
+        "Held-out evaluation",
+        "With 95% intervals.",
+        {"eval/([^/]+)/(reward|pass@1|jepo/bound)": r"\1 \2"},
+    ),
+    Chart("Learning", "JEPO bound", "The log-likelihood of the reference.", {"jepo/bound": "bound"}),
+    Chart("Learning", "Length", "Tokens per completion.", {"completions/(mean|max)_length": r"\1"}),
+    Chart(
+        "Learning",
+        "Truncation and signal",
+        "Shares of completions cut off, and of groups with equal rewards.",
+        {"completions/clipped_ratio": "truncated", "frac_reward_zero_std": "no signal"},
+    ),
+    Chart("Learning", "Entropy", "Nats per token. Near 0, exploration has ended.", {"entropy": "entropy"}),
+    Chart(
+        "Stability",
+        "KL",
+        "Per token, from the reference model and from the sampler.",
+        {"kl": "reference", "correction/mismatch_kl": "sampler"},
+    ),
+    Chart(
+        "Stability",
+        "Sampler–learner gap",
+        "Mean absolute difference of log-probs.",
+        {"sampling/sampling_logp_difference/mean": "gap"},
+    ),
+    Chart(
+        "Stability",
+        "Effective sample size",
+        "The share of tokens left by the importance weights.",
+        {"correction/ess": "tokens", "jepo/weight_ess": "chains"},
+    ),
+    Chart(
+        "Stability",
+        "Staleness",
+        "Versions between sampling and training.",
+        {"sample/staleness_(mean|max)": r"\1"},
+    ),
+    Chart("Stability", "Gradient norm", "Before clipping.", {"grad_norm": "norm"}),
+    Chart(
+        "Stability",
+        "Clipping",
+        "Shares of tokens.",
+        {
+            "clip_ratio/region_mean|cispo_clip_ratio": "by the loss",
+            "correction/(truncated|masked)_ratio": r"\1",
+        },
+    ),
+    Chart(
+        "Speed",
+        "Throughput",
+        "Completion tokens trained per second.",
+        {"perf/trained_tokens_per_s": "tokens/s"},
+    ),
+    Chart(
+        "Speed",
+        "Step time",
+        "Seconds, and the part spent waiting for a batch.",
+        {"step_time": "step", "perf/rollout_wait_s": "waiting"},
+    ),
+]
+_CHARTED = re.compile(
+    "|".join([*(pattern for chart in _CHARTS for pattern in chart.series), "eval/.+/(step|low|high)"])
+)
+
+
+class Curves:
+    def __init__(self, folder: Path) -> None:
+        self._added: set[str] = set()
+        self._columns = Columns(folder / "metrics.jsonl", self._wanted)
+        self._lock = threading.Lock()
+
+    def _wanted(self, name: str) -> bool:
+        return (name in self._added or bool(_CHARTED.fullmatch(name))) and not _UNFIT.search(name)
+
+    def charts(self, first: float, last: float, added: list[str]) -> dict[str, Any]:
+        """`added` names metrics to show beside the usual ones."""
+        with self._lock:
+            if not self._added.issuperset(added):
+                self._added = set(added) | (self._added if len(self._added) < _MOST_ADDED else set())
+                self._columns.forget()
+            columns = self._columns.read()
+            names, damaged = sorted(self._columns.names - {"step", "time"}), self._columns.damaged
+        charts = []
+        for chart in [*_CHARTS, *(Chart("More", name, "", {re.escape(name): "value"}) for name in added)]:
+            series = [
+                {"label": found.expand(label), "metric": name, **_series(columns, name, first, last)}
+                for pattern, label in chart.series.items()
+                for name in sorted(
+                    columns, key=lambda name: (name.endswith(("max", "max_length", "@1")), name)
+                )
+                if (found := re.fullmatch(pattern, name))
+            ]
+            if series:
+                charts.append({**chart._asdict(), "series": series})
+        steps = columns["step"]
+        return {"charts": charts, "names": names, "damaged": damaged, "step": steps[-1] if len(steps) else 0}
+
+
+def _series(columns: dict[str, Column], name: str, first: float, last: float) -> dict[str, Any]:
+    values = columns[name]
+    held_out = name.startswith("eval/")
+    steps = columns.get(f"eval/{name.split('/')[1]}/step" if held_out else "step", columns["step"])
+    shown = np.isfinite(values) & (steps >= first) & (steps <= last)
+    low, high = (columns.get(f"{name}/{end}", values)[shown] for end in ("low", "high"))
+    return thinned(steps[shown], values[shown], low, high) | {"dots": held_out}
+
+
+def thinned(steps: Column, values: Column, low: Column, high: Column) -> dict[str, Any]:
+    """At most `POINTS` means of neighbouring steps, each with the lowest and highest value among them."""
+    low, high = np.fmin(low, values), np.fmax(high, values)
+    if len(steps) > POINTS:
+        # Stretches of steps, not of values, so that the series of a chart share their points.
+        stretch = steps // np.ceil((np.ptp(steps) + 1) / (POINTS - 1))
+        starts = np.flatnonzero(np.diff(stretch, prepend=-1))
+        sizes = np.diff(starts, append=len(steps))
+        values = np.add.reduceat(values / np.repeat(sizes, sizes), starts)
+        low, high = np.minimum.reduceat(low, starts), np.maximum.reduceat(high, starts)
+        steps = steps[starts + sizes // 2]
+    band = {"low": low.tolist(), "high": high.tolist()} if (low < high).any() else {}
+    return {"steps": steps.tolist(), "values": values.tolist(), **band}

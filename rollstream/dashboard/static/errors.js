@@ -1,0 +1,35 @@
+// Reward errors and set-aside messages, with their tracebacks.
+
+import { byId, el, empty, fill, plural } from "./page.js";
+
+const opened = new Set();
+
+export function showErrors(status) {
+  const counts = Object.entries(status?.problem_counts ?? {});
+  fill(byId("view-errors"), counts.length
+    ? counts.map(([key, count]) => kind(key, count, status.problems.filter((each) => `${each.kind}/${each.name}` === key)))
+    : empty("No errors", "Reward errors and set-aside messages would show here, with their tracebacks."));
+  // Set afterwards, so that opening one does not count as a change to the list.
+  for (const details of byId("view-errors").querySelectorAll("details")) {
+    details.open ||= opened.has(details.key);
+  }
+}
+
+function kind(key, count, problems) {
+  const name = key.slice(key.indexOf("/") + 1);
+  const title = key.startsWith("reward_errors/")
+    ? `The reward “${name}” failed in ${plural(count, "group")}` : `${plural(count, "message")} set aside: ${name}`;
+  return el("div.card.problems",
+    el("h2", title, problems.length < count && el("span.muted", ` · the latest ${problems.length} are kept`)),
+    problems.toReversed().map(problem));
+}
+
+function problem({ time, task_id, error }) {
+  const key = `${time} ${task_id}`;
+  const remember = ({ currentTarget }) => (currentTarget.parentNode.open ? opened.delete(key) : opened.add(key));
+  return el("details", { key },
+    el("summary", { onclick: remember },
+      el("span.muted", `${new Date(1000 * time).toLocaleString()} · task ${task_id} `),
+      el("code", error.trim().split("\n").pop())),
+    el("pre", error));
+}

@@ -1,0 +1,122 @@
+// Whether the run is learning, whether it is healthy, and the pipeline as a picture.
+
+import { byId, duration, el, empty, figure, fill, plural, sentence, sum, whole } from "./page.js";
+
+export function showOverview({ status, now, dir }) {
+  byId("pipeline").hidden = !status;
+  if (!status) {
+    fill(byId("tiles"), empty("Waiting for the learner", "Nothing has been written to ", el("code", dir),
+      " yet. Loading a model can take minutes; this page follows by itself."));
+    return;
+  }
+  const find = (pattern) => status.trends.find((trend) => pattern.test(trend.metric));
+  fill(byId("tiles"),
+    progress(status, now),
+    training(find(/^jepo/) ?? find(/^reward$/)),
+    heldOut(find(/^eval.*pass@1$/) ?? find(/^eval/), status.evaluating && status.phase === "running"),
+    health(status));
+  fill(byId("pipeline"), pipeline(status));
+}
+
+const tile = (title, value, ...notes) => el("div.card.tile", el("h2", title), el("div.value", value), notes);
+
+function progress({ phase, step, steps, step_s, time }, now) {
+  const left = steps > step && step_s && `about ${duration((steps - step) * step_s)} left`;
+  const when = phase === "running" ? left : `last heard ${duration(now - time)} ago`;
+  return tile("Step", [whole(step), steps > 0 && el("small", ` of ${whole(steps)}`)],
+    steps > 0 && el("progress", { max: steps, value: step }),
+    el("p", [step_s && `${duration(step_s)} a step`, when].filter(Boolean).join(", ") || "no step yet"));
+}
+
+function change({ first, last }) {
+  if (first == null) return figure(last);
+  const direction = last > first ? "good" : last < first ? "bad" : "";
+  return [el("small", `${figure(first)} → `), el(`span.${direction}`, figure(last))];
+}
+
+function training(trend) {
+  if (!trend) return tile("Reward", "–", el("p", "no step yet"));
+  const steps = trend.steps === 1 ? "step" : `${trend.steps} steps`;
+  return tile(trend.metric === "reward" ? "Reward" : "JEPO bound", change(trend),
+    el("p", trend.first == null ? `the latest ${steps}` : `the first and the latest ${steps}`));
+}
+
+function heldOut(trend, evaluating) {
+  if (!trend) return tile("Held out", "–", el("p", evaluating ? "evaluating now" : "not evaluated"));
+  const [, set, ...metric] = trend.metric.split("/");
+  const at = `at step ${whole(trend.at_step)}`;
+  const when = trend.first != null ? `before training and ${at}` : trend.at_step ? at : "before training";
+  return tile(`Held out: ${set}, ${metric.join("/")}`, change(trend),
+    el("p", when, evaluating && "; evaluating now"));
+}
+
+function health({ phase, warnings, problem_counts, ledger }) {
+  const errors = sum(Object.values(problem_counts));
+  const [tone, verdict] = phase === "failed" ? ["bad", "Failed"]
+    : phase === "silent" ? ["bad", "No learner"]
+    : warnings.length ? ["warning", plural(warnings.length, "warning")]
+    : ["good", "No warnings"];
+  return tile("Health", el(`span.${tone}`, verdict), el("p",
+    errors ? el("a", { href: "#errors" }, plural(errors, "error")) : "0 errors",
+    `, ${plural(sum(Object.values(ledger.dropped)), "task")} dropped`));
+}
+
+function pipeline(status) {
+  const { bottleneck, queues, metrics } = status;
+  const live = status.phase === "running";
+  const stage = (role, title, ...body) => {
+    const limit = bottleneck?.role === role;
+    return el(`div.stage.${role}.${limit ? "limit" : ""}`, el("h3", title, limit && el("em", "bottleneck")), body);
+  };
+  const workers = (role, title) => {
+    const own = status.workers.filter((worker) => worker.role === role);
+    return stage(role, `${title} (${own.length})`,
+      own.length ? el("ul", own.map((worker) => workerRow(worker, status.step))) : el("p.bad", "none is live"));
+  };
+  const waiting = (name) => queues[name]?.waiting ?? 0;
+  const rate = metrics["perf/trained_tokens_per_s"];
+  const verdict = !bottleneck ? (live ? "The bottleneck shows once the steps have begun." : "")
+    : live ? sentence(bottleneck.text) : `At the last, ${bottleneck.text}.`;
+  return [
+    el("p.verdict", el("strong", "Pipeline"), verdict),
+    live && el("div.flow",
+      queue("tasks", waiting("tasks"), waiting("evaluation-tasks")),
+      workers("generator", "Generators"),
+      queue("rollouts", waiting("rollouts")),
+      workers("reward", "Reward workers"),
+      queue("scored", waiting("scored") + status.ready),
+      stage("learner", "Learner", el("ul", el("li",
+        el("span.who", bottleneck ? `busy ${whole(100 - 100 * bottleneck.learner_waiting)}%` : "starting"),
+        el("span.tag", `v${status.step}`),
+        el("span.muted.rate", rate == null ? "no step yet" : `${figure(rate)} tokens/s`))))),
+    ledgerBar(status.ledger),
+  ];
+}
+
+const queue = (name, depth, heldOutDepth) => el(`div.queue.${depth ? "" : "muted"}`,
+  { title: `Groups that wait in the ${name} queue` },
+  el("b", whole(depth)), el("i"), el("span", name, heldOutDepth > 0 && ` (+${whole(heldOutDepth)} held out)`));
+
+function workerRow({ host, pid, ready, version, busy, rates, engine }, step) {
+  const rate = version == null
+    ? `${figure(60 * (rates.groups ?? 0))} groups/min` : `${figure(rates.tokens ?? 0)} tokens/s`;
+  return el("li.worker",
+    el("span.who", { title: engine }, el(`i.dot.${busy ? "busy" : ""}`), `${host} · ${pid}`),
+    version != null && el(`span.tag.${version < step - 1 ? "warning" : ""}`, `v${version}`),
+    el("span.muted.rate", ready ? `${rate}, ${busy} in hand` : "starting"));
+}
+
+function ledgerBar({ issued, trained, dropped, in_flight }) {
+  const parts = [["trained", trained], ["dropped", sum(Object.values(dropped))], ["flight", in_flight]];
+  const reasons = Object.entries(dropped).map(([reason, count]) => `${whole(count)} ${reason}`).join(", ");
+  const key = (name, text) => [el(`i.dot.${name}`), text];
+  return el("div.ledger",
+    el("p", `${plural(issued, "task")} issued = `, key("trained", `${whole(trained)} trained + `),
+      key("dropped", `${whole(parts[1][1])} dropped${reasons && ` (${reasons})`} + `),
+      key("flight", `${whole(in_flight)} in flight`)),
+    el("div.bar", parts.filter(([, count]) => count).map(([name, count]) => {
+      const part = el(`i.${name}`);
+      part.style.flexGrow = count;
+      return part;
+    })));
+}

@@ -1,0 +1,92 @@
+"""Finding a run, and reading its status from its folder or from Redis."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from common.config import load_config
+from common.connection import Connection
+from common.errors import InputError
+from common.keys import DEFAULT_REDIS_URL
+
+Status = dict[str, Any]
+
+_LEAST_SILENCE_S = 5
+
+
+def find_status(
+    place: Path | None, overrides: list[str], redis_url: str | None, name: str | None
+) -> tuple[Status, Path | None]:
+    """With the run's folder, unless the status came from Redis."""
+    folder = _named_folder(place, overrides, name) if place else None if redis_url else _latest_folder(name)
+    if folder:
+        if status := read_folder(folder):
+            return status, folder
+        raise InputError(f"The learner of {folder} has not started yet.")
+    try:
+        return _read_redis(redis_url or DEFAULT_REDIS_URL, name or "default"), None
+    except InputError as error:
+        if redis_url:
+            raise
+        raise InputError(f"Found no run under ./runs, so name a run folder. {error}") from None
+
+
+def find_folder(place: Path | None, overrides: list[str], redis_url: str | None, name: str | None) -> Path:
+    if place:
+        return _named_folder(place, overrides, name)
+    status, folder = find_status(None, overrides, redis_url, name)
+    if not (folder or Path(status["dir"]).is_dir()):
+        raise InputError(f"The run's folder, {status['dir']}, is not on this machine.")
+    return folder or Path(status["dir"])
+
+
+def _named_folder(place: Path, overrides: list[str], name: str | None) -> Path:
+    """The folder that a config names need not exist yet."""
+    if place.is_file():
+        return Path(load_config(place, [*([f"run.name={name}"] if name else []), *overrides]).run.dir)
+    if overrides:
+        raise InputError(f"Settings such as '{overrides[0]}' can follow a config, but not a folder.")
+    if not (place / "run.json").is_file():
+        raise InputError(f"{place} is not a run folder, or its learner has not started yet.")
+    return place.resolve()
+
+
+def _latest_folder(name: str | None) -> Path | None:
+    found = {path: read_folder(path) for path in [Path.cwd(), *Path.cwd().glob("runs/*/")]}
+    times = {path: each["time"] for path, each in found.items() if each and name in (None, each["name"])}
+    return max(times, key=times.__getitem__, default=None)
+
+
+def read_folder(folder: Path) -> Status | None:
+    """None until the learner has reported. A learner that was killed outright could not say so itself."""
+    try:
+        status = dict(json.loads((folder / "status.json").read_text()))
+        silence_s = time.time() - status["time"]
+        silent = silence_s > max(status["lease_s"], _LEAST_SILENCE_S) and status["phase"] == "running"
+    except (OSError, ValueError, TypeError, KeyError):
+        return None
+    if not silent:
+        return status
+    warning = {
+        "name": "no_learner",
+        "text": f"the learner has been silent for {duration(silence_s)}: it was killed, or is starting again",
+        "advice": "If nothing restarts it, the same command resumes the run. Did it run out of memory?",
+    }
+    unknown = {"workers": [], "queues": {}, "evaluating": False}
+    return status | unknown | {"phase": "silent", "warnings": [warning, *status["warnings"]]}
+
+
+def _read_redis(redis_url: str, name: str) -> Status:
+    connection = Connection(redis_url)
+    keys = connection.live_run(name)
+    if keys is None or not (data := connection.call(lambda r: r.get(keys.status))):
+        raise InputError(f"No run called '{name}' is live on Redis at {connection.address}.")
+    return dict(json.loads(data))
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
