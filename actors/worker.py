@@ -166,11 +166,8 @@ class Worker:
             while member := await self._find_run():
                 await member.stay(work)
                 if member.run_finished:
-                    log.info(
-                        "the run is finished",
-                        version=member.status.get("version"),
-                        digest=member.status.get("digest"),
-                    )
+                    held = ("version", "digest") if "version" in member.status else ()
+                    log.info("the run is finished", **{key: member.status[key] for key in held})
                     return
         except* Closed:
             pass

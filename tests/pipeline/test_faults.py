@@ -45,6 +45,33 @@ async def spoiled(self, group):
 Generator._complete = spoiled
 """
 
+SPOIL_ONE_MESSAGE = """
+from actors.worker import Member
+
+forward = Member.forward
+
+async def spoiled(self, claim, stream, group):
+    if group.task.prompt.answer == "3":
+        {}
+    await forward(self, claim, stream, group)
+
+Member.forward = spoiled
+"""
+
+NAN_IN_THE_SECOND_UPDATE = """
+from learner.policy import Policy
+
+update, calls = Policy.update, []
+
+def spoiled(self, rate):
+    calls.append(rate)
+    if len(calls) == 2:
+        next(iter(self._parameters.values())).grad.fill_(float("nan"))
+    return update(self, rate)
+
+Policy.update = spoiled
+"""
+
 
 def clean(groups):
     return {"issued": groups, "trained": groups, "dropped": {}, "in_flight": 0}
@@ -96,18 +123,19 @@ def test_the_work_of_dead_and_frozen_workers_goes_to_others(pipeline, number):
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
-        ("await asyncio.Event().wait()", "timeout"),
-        ("raise KeyError('no luck')", "sampling_failed"),
-        ("completions[0].log_probs[0] = float('nan')", "bad_message"),
-        ("completions[0].spans[0] = (999, completions[0].spans[0][1])", "bad_message"),
+        (SPOIL_ONE_PROMPT.format("await asyncio.Event().wait()"), "timeout"),
+        (SPOIL_ONE_PROMPT.format("raise KeyError('no luck')"), "sampling_failed"),
+        (SPOIL_ONE_MESSAGE.format("group.completions[0].log_probs[0] = float('nan')"), "bad_message"),
+        (SPOIL_ONE_MESSAGE.format("s = group.completions[0].spans; s[0] = (999, s[0][1])"), "bad_message"),
     ],
+    ids=["hangs", "raises", "NaN log-prob", "future version"],
 )
 def test_a_task_that_fails_is_issued_once_more_and_then_counted(pipeline, spoil, reason):
     pipeline.write_rows("train.jsonl", range(8))
     pipeline.configure(
         learner={"steps": None}, generator={"task_timeout_s": 3 if reason == "timeout" else 600}
     )
-    pipeline.reward_worker(), pipeline.generator(sabotage=SPOIL_ONE_PROMPT.format(spoil))
+    pipeline.reward_worker(), pipeline.generator(sabotage=spoil)
     pipeline.learner().finish()
     assert pipeline.summary()["ledger"] == {"issued": 9, "trained": 7, "dropped": {reason: 2}, "in_flight": 0}
     assert pipeline.summary()["abandoned_prompts"] == 1
@@ -185,3 +213,12 @@ def test_reward_workers_with_different_code_are_noticed(pipeline):
         file.write("\nEDITED = True\n")
     pipeline.reward_worker()
     assert learner.wait_for(lambda: "different reward code" in learner.stderr)
+
+
+def test_a_gradient_that_is_not_finite_is_skipped_and_counted(pipeline):
+    pipeline.configure(rewards=[{"use": "rewards.py:noise"}], algorithm={"max_staleness": 0})
+    pipeline.reward_worker(), pipeline.generator()
+    learner = pipeline.learner(sabotage=NAN_IN_THE_SECOND_UPDATE).finish()
+    assert len(learner.events("update skipped")) == pipeline.summary()["skipped_updates"] == 1
+    assert [m["skipped_updates"] for m in pipeline.metrics()] == [0, 1, 1, 1, 1]
+    assert pipeline.metrics()[-1]["sampling/sampling_logp_difference/max"] < 1e-4

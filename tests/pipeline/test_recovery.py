@@ -113,7 +113,7 @@ def test_the_folder_alone_resumes_a_stopped_run_and_a_slow_prompt_is_not_skipped
 
     pipeline.train()
     assert sorted(int(sample["answer"]) for sample in pipeline.samples()) == list(range(20))
-    assert [sample["step"] for sample in pipeline.samples() if sample["answer"] == "3"] == [3]
+    assert max(m["sample/staleness_max"] for m in pipeline.metrics()) <= 2
     assert pipeline.summary()["ledger"]["dropped"] == {}
 
 

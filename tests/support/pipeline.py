@@ -13,7 +13,7 @@ from tests.support.forked import Forked
 from tests.support.waiting import wait_for
 
 REWARDS = '''
-import asyncio, os, time
+import asyncio, os, random
 
 def sevens(completions, **_):
     return [completion.count("7") / 8 for completion in completions]
@@ -23,6 +23,9 @@ def low_bytes(completion_ids, **_):
 
 def constant(completions, **_):
     return [1.0] * len(completions)
+
+def noise(completions, **_):
+    return [random.random() for _ in completions]
 
 def broken(completions, **_):
     raise ValueError("this reward is broken")
@@ -51,6 +54,7 @@ class Process:
 
     def __init__(self, arguments, folder, name, env, forked, sabotage):
         self._out, self._err = folder / f"{name}.out", folder / f"{name}.err"
+        self._events, self._parsed = [], 0
         with self._out.open("w") as out, self._err.open("w") as err:
             if forked:
                 self.popen = Forked(arguments, folder, env, self._out, self._err, sabotage)
@@ -68,8 +72,12 @@ class Process:
         return self._err.read_text()
 
     def events(self, name=None):
-        events = [json.loads(line) for line in self.stderr.split("\n")[:-1] if line.startswith('{"')]
-        return [event for event in events if name is None or name == event["event"]]
+        with self._err.open("rb") as file:
+            file.seek(self._parsed)
+            *lines, rest = file.read().split(b"\n")
+            self._parsed = file.tell() - len(rest)
+        self._events += [json.loads(line) for line in lines if line.startswith(b'{"')]
+        return [event for event in self._events if name is None or name == event["event"]]
 
     def wait_for(self, condition, what="the condition"):
         """Like `wait_for`, but fails at once if the process ends first."""
@@ -182,6 +190,9 @@ class Project:
 
     def summary(self):
         return json.loads((self.run_dir / "summary.json").read_text())
+
+    def run_id(self):
+        return json.loads((self.run_dir / "run.json").read_text())["run_id"]
 
     def status(self):
         path = self.run_dir / "status.json"
