@@ -1,0 +1,27 @@
+import argparse
+import json
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from .faults import FAULTS
+from .trial import run_trial
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Inject faults into a run of a tiny model, then audit it.")
+    parser.add_argument("--rounds", type=int, default=10, help=f"of {len(FAULTS)} faults each (%(default)s)")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    from tests.support.models import DIGITS_AND_LETTERS, make_tiny_model
+
+    folder = Path(tempfile.mkdtemp(prefix="rollstream-chaos-"))
+    say = partial(print, file=sys.stderr)
+    say(f"Each process's log is in {folder}")
+    model = make_tiny_model(folder / "model", chat=False, alphabet=DIGITS_AND_LETTERS)
+    print(json.dumps(run_trial(folder, model, arguments.rounds, arguments.seed, say), indent=1))
+
+
+if __name__ == "__main__":
+    main()

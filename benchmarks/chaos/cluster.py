@@ -1,0 +1,120 @@
+"""Real roles around a real Redis, restarted when they die, as Compose would do."""
+
+import signal
+from collections.abc import Callable
+from pathlib import Path
+
+from common.keys import Keys
+from tests.support.pipeline import Process, Project
+from tests.support.redis_server import RedisServer
+from tests.support.waiting import wait_for
+
+GROUPS_PER_STEP = 4
+TIMEOUT_S = 2
+ROLES = ("learner", "generator", "generator", "reward", "reward")
+
+# Runs first in every role. A file in the project's folder springs a trap once, at an exact moment.
+# The learner also stops at the step in `allowed`, so that the epoch lasts as long as the faults do.
+_TRAPS = """
+import os, pathlib, signal, sys
+import redis.connection
+
+def sprung(name):
+    try:
+        os.unlink(f"trap-{name}")
+    except FileNotFoundError:
+        return False
+    return True
+
+def trap(owner, method, name, spring=lambda: os.kill(os.getpid(), signal.SIGKILL)):
+    original = getattr(owner, method)
+
+    def trapped(*args, **kwargs):
+        result = original(*args, **kwargs)
+        if sprung(name):
+            spring()
+        return result
+
+    setattr(owner, method, trapped)
+
+def lose_reply():
+    raise redis.ConnectionError("the reply was lost")
+
+trap(redis.Redis, "evalsha", f"reply-{sys.argv[1]}", lose_reply)
+if sys.argv[1] == "generator":
+    from common.weights import codec
+
+    trap(codec, "patch", "patch")
+if sys.argv[1] == "learner":
+    from learner.ledger import Ledger
+    from learner.policy import Policy
+    from learner.publisher import Publisher
+
+    trap(Policy, "save_state", "checkpoint")
+    trap(Publisher, "_store", "publish")
+    next_batch = Ledger.next_batch
+    allowed = pathlib.Path("allowed")
+    Ledger.next_batch = lambda ledger, more_prompts: (
+        next_batch(ledger, more_prompts) if ledger.version < int(allowed.read_text()) else None
+    )
+"""
+
+
+class Cluster:
+    def __init__(self, folder: Path, model: Path, steps: int) -> None:
+        (folder / "redis").mkdir()
+        self.redis = RedisServer(folder / "redis", "--appendonly", "yes")
+        self.project = Project(folder, model, rows=steps * GROUPS_PER_STEP).use_redis(self.redis)
+        self.project.configure(
+            run={"worker_timeout_s": TIMEOUT_S, "lease_s": 1},
+            sampling={"group_size": 4, "max_new_tokens": 16},
+            algorithm={"max_staleness": 2},
+            learner={
+                "steps": None,
+                "groups_per_step": GROUPS_PER_STEP,
+                "learning_rate": 1e-4,
+                "checkpoint_every": 4,
+            },
+            generator={"max_completions": 16},
+        )
+        self.allow(0)
+        self.live = [self._start(role) for role in ROLES]
+        self.signalled: set[Process] = set()
+
+    def _start(self, role: str) -> Process:
+        return self.project.start(role, *(["config.yaml"] if role == "learner" else []), sabotage=_TRAPS)
+
+    def of(self, role: str) -> list[Process]:
+        return [process for name, process in zip(ROLES, self.live, strict=True) if name == role]
+
+    @property
+    def keys(self) -> Keys:
+        return Keys("default", self.project.run_id())
+
+    @property
+    def step(self) -> int:
+        steps = self.live[0].events("step") or self.live[0].events("ready")
+        return steps[-1]["step"] if steps else -1
+
+    def allow(self, step: int) -> None:
+        draft = self.project.folder / "allowed.draft"
+        draft.write_text(str(step))
+        draft.replace(self.project.folder / "allowed")
+
+    def wait(self, condition: Callable[[], object], what: str) -> None:
+        wait_for(lambda: self._revive() or condition(), what)
+
+    def wait_until_all_are_ready(self) -> None:
+        self.wait(lambda: all(process.events("ready") for process in self.live), "every role to be ready")
+
+    def _revive(self) -> None:
+        """No role may end by itself: only the faults kill."""
+        for index, process in enumerate(self.live):
+            if status := process.popen.poll():
+                expected = status == -signal.SIGKILL or process in self.signalled
+                assert expected, f"the {ROLES[index]} ended with status {status}:\n{process.stderr[-3000:]}"
+                self.live[index] = self._start(ROLES[index])
+
+    def close(self) -> None:
+        self.project.close()
+        self.redis.kill()
