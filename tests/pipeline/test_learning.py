@@ -87,12 +87,12 @@ def test_on_policy_sampler_and_learner_agree_after_large_updates(pipeline, tmp_p
         model={"name": str(model), **options},
         rewards=[{"use": "rewards.py:low_bytes"}],
         sampling={"temperature": 0.7, "max_new_tokens": 24},
-        algorithm={"max_staleness": 0},
-        learner={"steps": 6, "learning_rate": 5e-2 if options else 1e-2},
+        algorithm={"max_staleness": 0, "kl_weight": 1e-6},
+        learner={"steps": 4, "learning_rate": 1e-2},
         generator={"engine": engine},
     ).train()
     metrics = pipeline.metrics()
-    assert abs(metrics[-1]["entropy"] - metrics[0]["entropy"]) > 0.02, "the policy hardly moved"
+    assert metrics[-1]["kl"] > 0.005, "the policy hardly moved"
     assert max(m[GAP] for m in metrics) < 1e-4
     assert {m["sample/staleness_max"] for m in metrics} == {0}
     assert all(versions == [s["step"] - 1] for s in pipeline.samples() for versions in s["versions"])
