@@ -10,7 +10,8 @@ WORKDIR /opt/rollstream
 RUN command -v uv || python3 -m pip install --no-cache-dir uv
 
 COPY pyproject.toml requirements/cuda.txt deploy/image-install.sh ./
-RUN sh image-install.sh --constraints cuda.txt -r pyproject.toml --extra datasets --extra s3
+RUN sh image-install.sh --constraints cuda.txt -r pyproject.toml \
+    --extra datasets --extra s3 --extra tensorboard --extra wandb
 
 COPY --from=project requirements*.txt user/
 RUN if [ -f user/requirements.txt ]; then sh image-install.sh --hold -r user/requirements.txt; fi

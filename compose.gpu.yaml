@@ -34,5 +34,8 @@ services:
   reward:
     build: *image  # no GPU, but no second image to download either
 
+  dashboard:
+    build: *image
+
 volumes:
   gpu-locks:

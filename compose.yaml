@@ -1,4 +1,5 @@
-# `docker compose up` trains the quick start on the CPU. For GPUs or a job of your own, see .env.example.
+# `docker compose up` trains the quick start on the CPU, and shows it at http://localhost:8765.
+# For GPUs or a job of your own, see .env.example.
 name: rollstream
 
 x-environment: &environment
@@ -83,6 +84,25 @@ services:
     stop_grace_period: 40s
     deploy:
       replicas: ${REWARD_WORKERS:-1}
+
+  dashboard:
+    <<: *role
+    # The config tells it where the run folder is. It gets no secrets, and stays up when the run has ended.
+    command: >-
+      dashboard "${ROLLSTREAM_CONFIG:-examples/arithmetic/config.yaml}" ${ROLLSTREAM_ARGS:-}
+      --host 0.0.0.0 --port 8765 --allow-host dashboard --allow-host "${DASHBOARD_NAME:-localhost}"
+    environment:
+      ROLLSTREAM_RUN: ${ROLLSTREAM_RUN:-default}
+    env_file: []
+    depends_on: {}
+    volumes:
+      - *project
+    ports:
+      - ${DASHBOARD_BIND:-127.0.0.1}:${DASHBOARD_PORT:-8765}:8765
+    healthcheck:
+      test: python3 -c "from http.client import HTTPConnection as C; C('127.0.0.1', 8765).connect()"
+      interval: 30s
+      start_period: 1m
 
 volumes:
   redis:

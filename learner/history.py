@@ -15,11 +15,16 @@ Line = dict[str, float]
 KEPT = 20
 _AVERAGED = 10
 _TRAINING = re.compile(r"reward|rewards/.+/mean|jepo/bound")
-_HELD_OUT = re.compile(r"eval/[^/]+/(reward|pass@1|jepo/bound)")
+_HELD_OUT = re.compile(r"eval/.+/(reward|pass@1|jepo/bound)")
 
 
 def column(lines: Iterable[Line], key: str) -> list[float]:
     return [line[key] for line in lines if key in line]
+
+
+def evaluated_step(line: Line) -> float | None:
+    """The version that the line's evaluation scored, which is the same for all held-out sets."""
+    return next((value for key, value in line.items() if re.fullmatch("eval/.+/step", key)), None)
 
 
 class History:
@@ -75,10 +80,9 @@ class History:
             first, last = column(self.first, key)[:count], column(self.recent, key)[-count:]
             start = fmean(first) if first and len(self.recent) > 1 else None
             trends.append({"metric": key, "first": start, "last": fmean(last), "steps": len(last)})
+        at = evaluated_step(self.evaluated)
+        before = self.first[0] if at and evaluated_step(self.first[0]) == 0 else {}
         for key in filter(_HELD_OUT.fullmatch, self.evaluated):
-            step = f"eval/{key.split('/')[1]}/step"
-            earlier = self.first and self.first[0].get(step) != self.evaluated.get(step)
-            start = self.first[0].get(key) if earlier else None
-            at = self.evaluated.get(step)
+            start = before.get(key)
             trends.append({"metric": key, "first": start, "last": self.evaluated[key], "at_step": at})
         return trends

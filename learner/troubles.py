@@ -9,6 +9,8 @@ from common.config import Config
 from learner.history import KEPT, History, Line, column
 
 _FEW_STEPS, _SOME_STEPS = 5, 10
+_MOST = {KEPT: 0.5, _FEW_STEPS: 0.95}
+"""Over half for many steps, or nearly all for a few: a young run often starts above half."""
 _GAP = "sampling/sampling_logp_difference/mean"
 _LATE = ("ledger/dropped/timeout", "ledger/dropped/settings_changed")
 
@@ -43,16 +45,26 @@ def _constant_reward(history: History, config: Config) -> Iterator[Trouble]:
         )
 
 
-def _mostly(history: History, key: str) -> str | None:
-    """Nearly all for a few steps, or over half for many, since a young run often starts above half."""
-    for steps, limit in ((KEPT, 0.5), (_FEW_STEPS, 0.95)):
+def _mastered(history: History) -> bool:
+    """Whether the reward has come over half of the way from its start to the best that was seen.
+
+    Such a model is rightly sure of its answers, so low entropy and equal rewards are expected.
+    """
+    first, now = column(history.first[:_FEW_STEPS], "reward"), history.mean("reward")
+    best = max(column([*history.first, *history.recent], "reward_max"), default=None)
+    return bool(first) and now is not None and best is not None and now > (fmean(first) + best) / 2
+
+
+def _mostly(history: History, key: str, limits: dict[int, float]) -> str | None:
+    """`limits` has the highest mean share that is no trouble, by the number of steps."""
+    for steps, limit in limits.items():
         if (shares := column(history.last(steps), key)) and fmean(shares) > limit:
             return f"{fmean(shares):.0%} in the last {steps} steps"
     return None
 
 
 def _truncated(history: History, config: Config) -> Iterator[Trouble]:
-    if share := _mostly(history, "completions/clipped_ratio"):
+    if share := _mostly(history, "completions/clipped_ratio", _MOST):
         yield Trouble(
             "truncated",
             f"most completions are truncated at {config.sampling.max_new_tokens} tokens ({share})",
@@ -62,8 +74,9 @@ def _truncated(history: History, config: Config) -> Iterator[Trouble]:
 
 
 def _no_signal(history: History, config: Config) -> Iterator[Trouble]:
+    limits = {KEPT: 0.9} if _mastered(history) else _MOST
     # JEPO learns from groups whose rewards are equal.
-    if config.algorithm.name != "jepo" and (share := _mostly(history, "frac_reward_zero_std")):
+    if config.algorithm.name != "jepo" and (share := _mostly(history, "frac_reward_zero_std", limits)):
         more = "" if config.algorithm.dynamic_sampling else ", or set algorithm.dynamic_sampling"
         yield Trouble(
             "no_signal",
@@ -74,8 +87,9 @@ def _no_signal(history: History, config: Config) -> Iterator[Trouble]:
 
 def _entropy_collapse(history: History, config: Config) -> Iterator[Trouble]:
     first = column(history.first[:_FEW_STEPS], "entropy")
-    last = column(history.last(_SOME_STEPS), "entropy")
-    if first and last and median(last) < min(0.05, median(first) / 5):
+    steps, floor = (KEPT, 0.01) if _mastered(history) else (_SOME_STEPS, 0.1)
+    last = column(history.last(steps), "entropy")
+    if first and last and median(last) < min(floor, median(first) / 5):
         yield Trouble(
             "entropy_collapse",
             f"entropy is collapsing, from {median(first):.2g} at the start to {median(last):.2g}",

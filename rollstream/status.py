@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from rich.console import Console, RenderableType
@@ -15,6 +16,7 @@ from rollstream.run_status import Status, duration, find_status
 
 _COLOURS = {"running": "green", "finished": "green", "stopped": "yellow"}
 _LONGEST_SAMPLE = 300
+_GROUPS_TRIED = 8
 
 
 def print_status(
@@ -115,9 +117,10 @@ def _pipeline(status: Status) -> Iterator[RenderableType]:
 
 
 def _sample(folder: Path | None) -> Iterator[RenderableType]:
-    """The latest group's best and worst completion."""
-    if not folder or not (group := next(read_samples(folder), None)):
+    """The best and worst completion of a late group, if possible one where they differ."""
+    if not (latest := list(islice(read_samples(folder), _GROUPS_TRIED)) if folder else []):
         return
+    group = next((group for group in latest if any(group["advantages"])), latest[0])
     ranked = sorted(range(len(group["advantages"])), key=lambda index: -group["advantages"][index])
     prompt = group["prompt"] if isinstance(group["prompt"], str) else group["prompt"][-1].get("content")
     rows: list[list[object]] = [["prompt", _cut(str(prompt))]]

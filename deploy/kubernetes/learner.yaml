@@ -21,11 +21,23 @@ spec:
   template:
     metadata:
       labels: {app: rollstream, role: learner}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8765"}
     spec:
       restartPolicy: Never
       automountServiceAccountToken: false
       shareProcessNamespace: true  # so that orphaned children are reaped
       terminationGracePeriodSeconds: 600
+      initContainers:
+        - name: dashboard  # a sidecar: kubectl port-forward job/rollstream-learner 8765
+          image: rollstream
+          restartPolicy: Always
+          args: [dashboard, config.yaml, run.dir=/runs/default, --host=0.0.0.0, --port=8765]
+          ports:
+            - {name: dashboard, containerPort: 8765}
+          resources:
+            requests: {cpu: 100m, memory: 256Mi}
+          volumeMounts:
+            - {name: runs, mountPath: /runs, readOnly: true}
       containers:
         - name: learner
           image: rollstream

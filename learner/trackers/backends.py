@@ -47,7 +47,13 @@ class WeightsAndBiases(Backend):
             name=os.environ.get("WANDB_NAME", self._label),
             resume="allow",
             dir=os.environ.get("WANDB_DIR", self._run_dir / "trackers"),
-            settings={"console": "off"},
+            # This process is not the one that trains, so what W&B would gather about it is noise.
+            settings={
+                "console": "off",
+                "x_disable_stats": True,
+                "x_disable_meta": True,
+                "x_disable_machine_info": True,
+            },
         )
         self.tracker.start()
         self.tracker.store_init_configuration(self._config.model_dump(mode="json"))

@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock
 
 from learner.files import write_file
-from learner.history import Line
+from learner.history import Line, evaluated_step
 from learner.lines import lines_backwards, records, step_of
 from learner.trackers import CLOSE_S
 
@@ -21,10 +21,11 @@ from learner.trackers import CLOSE_S
 def points(line: Line) -> dict[int, Line]:
     """By step. An evaluation belongs to the version that it scored, not to the line that brought it."""
     found: dict[int, Line] = defaultdict(dict)
+    evaluated = evaluated_step(line)
     for key, value in line.items():
-        own = line.get(f"eval/{key.split('/')[1]}/step") if key.startswith("eval/") else None
         if key not in ("step", "time"):
-            found[int(line["step"] if own is None else own)][key] = value
+            step = evaluated if key.startswith("eval/") and evaluated is not None else line["step"]
+            found[int(step)][key] = value
     return dict(sorted(found.items()))
 
 

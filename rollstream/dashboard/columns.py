@@ -2,8 +2,9 @@
 
 import math
 import os
+import struct
 from collections.abc import Callable
-from itertools import chain
+from itertools import starmap
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,7 +22,7 @@ _SMALL = 2**22
 
 
 class Columns:
-    """Parsing whole lines would take ten times as long as picking these columns out of them."""
+    """Parsing whole lines would take several times as long as picking these columns out of them."""
 
     def __init__(self, path: Path, wanted: Callable[[str], bool]) -> None:
         self._path, self._wanted = path, wanted
@@ -62,29 +63,36 @@ class Columns:
             whole = block.rfind(b"\n") + 1
             if whole:
                 self._add(block[:whole], small)
-            if whole < len(block):
+            if whole < len(block):  # the learner is writing it
                 return
 
     def _add(self, block: bytes, small: bool) -> None:
         self._offset += len(block)
         self._tail = block[block.rfind(b"\n", 0, -1) + 1 :]
-        # In a long file, a name is found at a block's ends, or on a line with an evaluation.
-        evaluated = block.rfind(b"\n", 0, max(0, block.find(b"/failed_prompts"))) + 1
-        ends = [block[start : block.index(b"\n", start) + 1] for start in {0, evaluated}] + [self._tail]
-        self._learn_names(block.splitlines(keepends=True) if small else ends)
+        # In a long file, a name is found at a block's end, or on a line with an evaluation. Each
+        # evaluation has this metric, and a long text is found twice as fast as `eval/`.
+        lines = [self._tail]
+        if small:
+            lines = block.splitlines(keepends=True)
+        elif (found := block.find(b'/failed_prompts"')) >= 0:
+            lines.append(block[block.rfind(b"\n", 0, found) + 1 : block.index(b"\n", found) + 1])
+        self._learn_names(lines)
         try:
             rows = self._decoder.decode_lines(block)
         except msgspec.DecodeError:
             rows = [row for line in block.splitlines() if (row := self._decode(line))]
-        values = np.fromiter(chain.from_iterable(map(msgspec.structs.astuple, rows)), np.float64)
+        pack = struct.Struct(f"{len(self._keys)}d").pack
+        values = np.frombuffer(b"".join(starmap(pack, map(msgspec.structs.astuple, rows))))
         self._blocks.append(values.reshape(-1, len(self._keys)))
 
     def _learn_names(self, lines: list[bytes]) -> None:
-        new = {name for record in records(lines) for name in record} - self.names
-        self.names |= new
-        if keys := sorted(name for name in new if name != "step" and self._wanted(name)):
-            self._keys += keys
-            self._decoder = _decoder(self._keys)
+        for record in records(lines):
+            new = [name for name in record if name not in self.names]
+            self.names.update(new)
+            # In the line's own order, in which the parser finds them fastest.
+            if keys := [name for name in new if name != "step" and self._wanted(name)]:
+                self._keys += keys
+                self._decoder = _decoder(self._keys)
 
     def _decode(self, line: bytes) -> Any:
         try:

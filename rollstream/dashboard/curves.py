@@ -30,7 +30,7 @@ _CHARTS = [
         "Learning",
         "Held-out evaluation",
         "With 95% intervals.",
-        {"eval/([^/]+)/(reward|pass@1|jepo/bound)": r"\1 \2"},
+        {"eval/(.+)/(reward|pass@1|jepo/bound)": r"\1 \2"},
     ),
     Chart("Learning", "JEPO bound", "The log-likelihood of the reference.", {"jepo/bound": "bound"}),
     Chart("Learning", "Length", "Tokens per completion.", {"completions/(mean|max)_length": r"\1"}),
@@ -102,6 +102,10 @@ class Curves:
     def _wanted(self, name: str) -> bool:
         return (name in self._added or bool(_CHARTED.fullmatch(name))) and not _UNFIT.search(name)
 
+    def load(self) -> None:
+        with self._lock:
+            self._columns.read()
+
     def charts(self, first: float, last: float, added: list[str]) -> dict[str, Any]:
         """`added` names metrics to show beside the usual ones."""
         with self._lock:
@@ -128,22 +132,23 @@ class Curves:
 
 def _series(columns: dict[str, Column], name: str, first: float, last: float) -> dict[str, Any]:
     values = columns[name]
-    held_out = name.startswith("eval/")
-    steps = columns.get(f"eval/{name.split('/')[1]}/step" if held_out else "step", columns["step"])
+    evaluated = [column for key, column in columns.items() if re.fullmatch("eval/.+/step", key)]
+    held_out = name.startswith("eval/") and bool(evaluated)
+    steps = np.fmax.reduce(evaluated) if held_out else columns["step"]
     shown = np.isfinite(values) & (steps >= first) & (steps <= last)
-    low, high = (columns.get(f"{name}/{end}", values)[shown] for end in ("low", "high"))
-    return thinned(steps[shown], values[shown], low, high) | {"dots": held_out}
+    low = high = values = values[shown]
+    if f"{name}/low" in columns and f"{name}/high" in columns:
+        low, high = np.fmin(low, columns[f"{name}/low"][shown]), np.fmax(high, columns[f"{name}/high"][shown])
+    return _thinned(steps[shown], values, low, high) | {"dots": held_out}
 
 
-def thinned(steps: Column, values: Column, low: Column, high: Column) -> dict[str, Any]:
+def _thinned(steps: Column, values: Column, low: Column, high: Column) -> dict[str, Any]:
     """At most `POINTS` means of neighbouring steps, each with the lowest and highest value among them."""
-    low, high = np.fmin(low, values), np.fmax(high, values)
     if len(steps) > POINTS:
-        # Stretches of steps, not of values, so that the series of a chart share their points.
-        stretch = steps // np.ceil((np.ptp(steps) + 1) / (POINTS - 1))
-        starts = np.flatnonzero(np.diff(stretch, prepend=-1))
+        edges = np.arange(steps[0], steps[-1] + 1, np.ceil((np.ptp(steps) + 1) / POINTS))
+        starts = np.unique(np.searchsorted(steps, edges).clip(max=len(steps) - 1))
         sizes = np.diff(starts, append=len(steps))
-        values = np.add.reduceat(values / np.repeat(sizes, sizes), starts)
+        values = np.add.reduceat(values, starts) / sizes
         low, high = np.minimum.reduceat(low, starts), np.maximum.reduceat(high, starts)
         steps = steps[starts + sizes // 2]
     band = {"low": low.tolist(), "high": high.tolist()} if (low < high).any() else {}

@@ -2,7 +2,6 @@
 
 import contextlib
 import ipaddress
-import math
 import signal
 import socket
 import sys
@@ -30,7 +29,7 @@ def serve(folder: Path, host: str, port: int | None, host_names: list[str]) -> N
     except (OSError, UnicodeError) as error:
         raise InputError(f"The dashboard cannot listen there ({error}). See --host and --port.") from None
     curves = Curves(folder)
-    threading.Thread(target=curves.charts, args=(0, math.inf, []), daemon=True).start()  # a head start
+    threading.Thread(target=curves.load, daemon=True).start()  # a head start
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again once it has stopped
         signal.signal(number, lambda *_: sys.exit(0))
     print(printable(f"The dashboard of {folder} is at {_address(listener)}"), flush=True)

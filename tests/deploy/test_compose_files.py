@@ -25,9 +25,10 @@ def local(tmp_path):
     compose.down()
 
 
-def test_the_default_trains_the_quick_start_with_no_gpu_and_no_open_port(tmp_path):
+def test_the_default_trains_the_quick_start_with_no_gpu_and_no_port_open_to_other_hosts(tmp_path):
     found = services(tmp_path, ROLLSTREAM_PROJECT="")
-    assert set(found) == {"redis", *ROLES}
+    assert set(found) == {"redis", "dashboard", *ROLES}
+    assert [port["host_ip"] for port in found["dashboard"].pop("ports")] == ["127.0.0.1"]
     assert not any(service.get("ports") or gpus(service) for service in found.values())
     assert found["learner"]["volumes"][0]["source"] == str(ROOT)
     assert load_config(ROOT / found["learner"]["command"][1]).run.dir == str(ROOT / "runs" / "arithmetic")
@@ -58,6 +59,10 @@ def test_the_env_file_alone_selects_a_users_job(tmp_path, files):
         assert found[role]["build"]["additional_contexts"] == {"project": str(project)}
         assert found[role]["build"] == found["learner"]["build"]
         assert {"HF_TOKEN": "hf_x", "JUDGE_KEY": "abc"}.items() <= found[role]["environment"].items()
+    dashboard = found["dashboard"]
+    assert dashboard["command"][1:4] == found["learner"]["command"][1:4]
+    assert dashboard["build"] == found["learner"]["build"] and dashboard["volumes"][0]["read_only"]
+    assert list(dashboard["environment"]) == ["ROLLSTREAM_RUN"]
 
 
 def test_the_eight_gpu_example_splits_four_and_four(tmp_path):

@@ -3,8 +3,11 @@ import json
 import os
 import shutil
 
+import httpx
+
 from rollstream.starter import init
 from tests.support.compose import LocalCompose, services
+from tests.support.redis_server import free_port
 
 ROLES = ("learner", "generator", "reward")
 
@@ -22,13 +25,20 @@ def test_the_services_train_a_users_project_and_exit_cleanly(tmp_path, tiny_mode
         ROLLSTREAM_RUN="mine",
         OMP_NUM_THREADS=1,
     )
-    local = LocalCompose(tmp_path / "host")
+    local, port = LocalCompose(tmp_path / "host"), free_port()
+    dashboard = json.dumps(found["dashboard"]).replace("0.0.0.0", "127.0.0.1").replace("8765", str(port))
     try:
+        local.start("dashboard", json.loads(dashboard))
+        local.wait(lambda: local.healthy("dashboard"), "the dashboard")
         local.start("redis", found["redis"])
         local.wait(lambda: local.healthy("redis"), "Redis")
         for role in ROLES:
             local.start(role, found[role])
         local.wait(lambda: all(local.processes[role].poll() == 0 for role in ROLES), "every role to exit 0")
+        scraped = httpx.get(
+            f"http://127.0.0.1:{port}/metrics", headers={"Host": "dashboard:8765"}, trust_env=False
+        )
+        assert 'rollstream_steps_total{run="mine"} 3.0' in scraped.text
     finally:
         local.down()
 

@@ -41,6 +41,14 @@ def test_the_manifests_refer_to_each_other():
         assert mounted == {volume["name"] for volume in pod.get("volumes", [])}
 
 
+def test_the_dashboard_reads_the_learners_folder_on_the_port_that_prometheus_scrapes():
+    template = WORKLOADS["rollstream-learner"]["spec"]["template"]
+    [dashboard], [learner] = template["spec"]["initContainers"], template["spec"]["containers"]
+    assert dashboard["args"][1:3] == learner["args"][1:3]
+    assert f"--port={template['metadata']['annotations']['prometheus.io/port']}" in dashboard["args"]
+    assert dashboard["restartPolicy"] == "Always" and dashboard["volumeMounts"][0]["readOnly"]
+
+
 def test_the_learner_asks_for_the_gpus_that_it_uses_and_keeps_its_run_on_the_volume():
     [container] = WORKLOADS["rollstream-learner"]["spec"]["template"]["spec"]["containers"]
     config = load_config(ROOT / "examples" / "arithmetic" / "config.yaml", container["args"][2:])

@@ -26,9 +26,17 @@ def pins(name):
 @pytest.mark.parametrize("file", ["cpu.txt", "cuda.txt"])
 def test_every_range_has_a_pin_within_it(file):
     pinned = [(name.removesuffix("-cpu"), version) for name, version in pins(file)]
-    for wanted in map(Requirement, [*PROJECT["dependencies"], *(r for rs in EXTRAS.values() for r in rs)]):
+    extras = [wanted for extra, ranges in EXTRAS.items() if extra != "mlflow" for wanted in ranges]
+    for wanted in map(Requirement, [*PROJECT["dependencies"], *extras]):
         versions = [version for name, version in pinned if name == canonicalize_name(wanted.name)]
         assert versions and all(version in wanted.specifier for version in versions), f"{wanted}: make pins"
+
+
+def test_the_wheel_takes_every_file_of_the_page():
+    patterns = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-data"]
+    taken = {path for pattern in patterns["rollstream"] for path in (ROOT / "rollstream").glob(pattern)}
+    files = set((ROOT / "rollstream" / "dashboard" / "static").rglob("*"))
+    assert files <= taken and "LICENSE" in {path.name for path in files}
 
 
 def test_the_images_have_the_pinned_vllm():

@@ -82,9 +82,9 @@ function options(chart, width) {
     const few = (plot) => plot.data[0].length < (dots ? 60 : 3);
     series.push({ label, stroke, width: 1.6, value: reading, points: { show: few, size: 6, fill: stroke } });
     if (low) {
-      const edge = { class: "edge", stroke: `${stroke}${dots ? "00" : "60"}`, width: 1, points: { show: false } };
+      const edge = { class: "edge", stroke: `${stroke}${dots ? "00" : "80"}`, width: 1, points: { show: false } };
       bands.push({ series: [series.length, series.length + 1], fill: `${stroke}26` });
-      series.push({ ...edge, of: series.length - 1 }, { ...edge, of: series.length - 1 });
+      series.push({ ...edge, of: series.length - 1, dots }, { ...edge, of: series.length - 1 });
     }
   });
   const axis = {
@@ -96,7 +96,7 @@ function options(chart, width) {
   const wholeSteps = [0, 1, 2, 3, 4, 5, 6, 7].flatMap((power) => [1, 2, 5].map((each) => each * 10 ** power));
   return {
     width, height: HEIGHT, series, bands,
-    padding: [8, 22, 0, 0],
+    padding: [8, 28, 0, 0],
     scales: {
       x: { time: false, range: () => (zoom ? [zoom.first, zoom.last] : [0, Math.max(lastStep, 1)]) },
       y: { range: (_, low, high) => (low === 0 && high === 0 ? [0, 1] : uPlot.rangeNum(low, high, 0.1, true)) },
@@ -107,13 +107,27 @@ function options(chart, width) {
     ],
     cursor: { sync: { key: "step", setSeries: false }, y: false, drag: { setScale: false, dist: 4 } },
     legend: { markers: { width: 0, fill: (plot, index) => plot.series[index].stroke() } },
-    hooks: { setSelect: [zoomToSelection], setSeries: [hideBandToo] },
+    hooks: { setSelect: [zoomToSelection], setSeries: [hideBandToo], draw: [drawLoneIntervals] },
   };
 }
 
 function tick(value) {
   const size = Math.abs(value);
   return size >= 1e-3 && size < 1000 ? String(Number(value.toPrecision(5))) : figure(value);
+}
+
+/** A band needs two points, and until its end a run may have had only one evaluation. */
+function drawLoneIntervals(plot) {
+  if (plot.data[0].length !== 1) return;
+  const x = plot.valToPos(plot.data[0][0], "x", true);
+  plot.series.forEach(({ dots, show, of }, index) => {
+    if (!dots || !show) return;
+    const [top, bottom] = [index, index + 1].map((edge) => plot.valToPos(plot.data[edge][0], "y", true));
+    plot.ctx.save();
+    plot.ctx.fillStyle = `${plot.series[of].stroke()}50`;
+    plot.ctx.fillRect(x - 2 * uPlot.pxRatio, top, 4 * uPlot.pxRatio, bottom - top);
+    plot.ctx.restore();
+  });
 }
 
 function hideBandToo(plot, index, { show }) {

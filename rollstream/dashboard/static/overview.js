@@ -43,10 +43,10 @@ function training(trend) {
 
 function heldOut(trend, evaluating) {
   if (!trend) return tile("Held out", "–", el("p", evaluating ? "evaluating now" : "not evaluated"));
-  const [, set, ...metric] = trend.metric.split("/");
+  const [, set, metric] = trend.metric.match(/^eval\/(.+?)\/(reward|pass@1|jepo\/bound)$/s);
   const at = `at step ${whole(trend.at_step)}`;
   const when = trend.first != null ? `before training and ${at}` : trend.at_step ? at : "before training";
-  return tile(`Held out: ${set}, ${metric.join("/")}`, change(trend),
+  return tile(`Held out: ${set}, ${metric}`, change(trend),
     el("p", when, evaluating && "; evaluating now"));
 }
 

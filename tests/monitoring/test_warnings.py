@@ -1,0 +1,173 @@
+"""Each warning provoked, and none on the quick start, whose real metrics are in `quick_start.csv`."""
+
+import csv
+from pathlib import Path
+
+import pytest
+
+from common.config import load_config
+from common.messages import RewardError
+from learner.bottleneck import Bottleneck, Look, cause_of_wait
+from learner.history import History
+from learner.problems import Problems
+from learner.troubles import training_troubles
+from tests.support.monitoring import append_lines, undocumented, warnings_of
+
+HERE = Path(__file__).parent
+CONFIG = load_config(HERE.parents[1] / "examples" / "arithmetic" / "config.yaml")
+with (HERE / "quick_start.csv").open() as file:
+    QUICK_START = [
+        {key: float(value) for key, value in row.items() if value} | {"step": int(row["step"])}
+        for row in csv.DictReader(file)
+    ]
+NOT_LEARNING = {"reward": 0.5}
+
+
+def spoiled(changes, since):
+    """The quick start with these values from that step on. None takes a metric out."""
+    lines = [line | changes if line["step"] >= since else line for line in QUICK_START]
+    return [{key: value for key, value in line.items() if value is not None} for line in lines]
+
+
+def raised(lines):
+    """By name, the first step at which each warning came, and its text."""
+    history, found = History(), {}
+    for line in lines:
+        history.add(line)
+        for trouble in training_troubles(history, CONFIG):
+            assert trouble.advice and not undocumented([trouble.name], "Warnings")
+            found.setdefault(trouble.name, (line["step"], trouble.text))
+    return found
+
+
+def test_the_quick_start_raises_none():
+    assert len(QUICK_START) == CONFIG.learner.steps
+    assert raised(QUICK_START) == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "since", "within", "text"),
+    [
+        ("constant_reward", {"rewards/math/min": 0, "rewards/math/max": 0}, 1, 5, "'math' never varies"),
+        ("constant_reward", {"rewards/math/min": None, "rewards/math/max": None}, 1, 5, "not given a single"),
+        ("truncated", {"completions/clipped_ratio": 1}, 20, 5, "100% in the last 5 steps"),
+        ("truncated", {"completions/clipped_ratio": 0.6}, 1, 20, "60% in the last 20 steps"),
+        ("no_signal", {"frac_reward_zero_std": 0.75, **NOT_LEARNING}, 1, 20, "75%"),
+        ("no_signal", {"frac_reward_zero_std": 1}, 20, 20, "the last 20 steps"),
+        ("entropy_collapse", {"entropy": 0.06, **NOT_LEARNING}, 8, 10, "from 1.5 at the start to 0.06"),
+        ("entropy_collapse", {"entropy": 0.002}, 15, 20, "from 1.5 at the start"),
+        ("gap_growing", {"sampling/sampling_logp_difference/mean": 0.9}, 20, 10, "to 0.9 per token"),
+        ("too_stale", {"by_staleness/4/ess": 0.3}, 20, 5, "of the tokens"),
+        ("too_stale", {"by_staleness/4/masked_ratio": 0.4}, 20, 5, "of the tokens"),
+        ("too_stale", {"ledger/dropped/timeout": 12}, 20, 1, "25% were dropped"),
+    ],
+)
+def test_each_trouble_in_the_metrics_is_named_in_time(name, changes, since, within, text):
+    step, said = raised(spoiled(changes, since))[name]
+    assert since <= step < since + within and text in said
+
+
+def test_one_bad_step_raises_none():
+    spike = {"completions/clipped_ratio": 1, "entropy": 0, "sampling/sampling_logp_difference/mean": 9}
+    assert raised([line | spike if line["step"] == 25 else line for line in QUICK_START]) == {}
+
+
+def test_a_resumed_learner_still_compares_with_the_start(tmp_path):
+    lines = spoiled({"entropy": 0.002}, 15)
+    lines += [lines[-1] | {"step": step} for step in range(41, 100)]
+    lines[0] = lines[0] | {"eval/a/b/reward": 0.3, "eval/a/b/step": 0}
+    lines[50] = lines[50] | {"eval/a/b/reward": 1.7, "eval/a/b/step": 50}
+    append_lines(tmp_path / "metrics.jsonl", lines)
+    history = History.read(tmp_path / "metrics.jsonl")
+    assert [trouble.name for trouble in training_troubles(history, CONFIG)] == ["entropy_collapse"]
+    assert history.trends()[-1] == {"metric": "eval/a/b/reward", "first": 0.3, "last": 1.7, "at_step": 50}
+
+
+NEVER_ENDS = """
+from actors.generator import Generator
+sample = Generator._sample
+async def cut(self, *arguments):
+    return [each.model_copy(update={"finish_reason": "length"}) for each in await sample(self, *arguments)]
+Generator._sample = cut
+"""
+STUCK = """
+import asyncio
+from actors.generator import Generator
+Generator.run = lambda self: asyncio.Event().wait()
+"""
+
+
+def test_real_troubles_reach_the_log_and_the_status(pipeline, redis_server):
+    pipeline.write_rows("train.jsonl", range(20))
+    pipeline.configure(
+        run={"worker_timeout_s": 2},
+        data={"submitted": True, "epochs": 1},
+        rewards=[{"use": "rewards.py:constant"}],
+        learner={"steps": 100},
+    )
+    learner = pipeline.learner()
+
+    def wait_for(*names):
+        learner.wait_for(lambda: warnings_of(pipeline).keys() >= set(names), f"it warned of {names}")
+        learner.wait_for(lambda: {event.get("warning") for event in learner.events()} >= set(names))
+        assert undocumented(names, "Warnings") == []
+
+    wait_for("no_generator", "no_reward")
+    stuck = pipeline.generator(sabotage=STUCK)
+    learner.wait_for(lambda: [worker for worker in pipeline.status()["workers"] if worker["version"] == 0])
+    pipeline.reward_worker(), pipeline.generator(sabotage=NEVER_ENDS)
+    wait_for("constant_reward", "no_signal", "truncated", "no_prompts", "stuck_generator")
+    shown = pipeline.start("status", "run").finish().stdout
+    for part in ("'constant' never varies", "Raise sampling.max_new_tokens", f"pid {stuck.popen.pid} on 0"):
+        assert part in shown
+    stuck.kill()
+    learner.wait_for(lambda: not warnings_of(pipeline).keys() & {"stuck_generator", "no_generator"})
+    redis_server.kill()
+    wait_for("no_redis")
+
+
+@pytest.mark.parametrize(
+    ("with_workers", "batch_is_ready", "tasks", "rollouts", "expected"),
+    [
+        (8, False, (6, 2), (0, 0), "generator"),
+        (8, False, (0, 7), (0, 1), "in_flight"),
+        (8, False, (1, 1), (5, 1), "reward"),
+        (1, True, (0, 1), (0, 0), "straggler"),
+        (0, False, (0, 0), (0, 0), "prompts"),
+    ],
+)
+def test_a_wait_is_blamed_on_where_the_tasks_are(with_workers, batch_is_ready, tasks, rollouts, expected):
+    queues = {
+        name: {"waiting": waiting, "taken": taken}
+        for name, (waiting, taken) in {"tasks": tasks, "rollouts": rollouts}.items()
+    }
+    assert cause_of_wait(with_workers, batch_is_ready, queues) == expected
+
+
+@pytest.mark.parametrize(
+    ("cause", "seconds", "busy", "text", "wanted"),
+    [
+        ("generator", 60, 4, "the learner waits for samples 60% of the time: add generators", 8),
+        ("generator", 25, 4, "25% of the time: add generators", 6),
+        ("in_flight", 60, 4, "raise algorithm.max_staleness", 4),
+        ("reward", 60, 1, "add reward workers", 2),
+        ("generator", 5, 4, "the learner is the limit, busy 95%", 4),
+        ("generator", 0, 0, "generators idle 100%", 1),
+    ],
+)
+def test_the_bottleneck_in_words_and_in_generators(cause, seconds, busy, text, wanted):
+    bottleneck = Bottleneck()
+    bottleneck.add(Look(-500, "prompts", 99, 99), step_s=1)  # too long ago to count
+    for second in range(100):
+        bottleneck.add(Look(second, cause if second < seconds else "learner", 4, busy), step_s=1)
+    assert text in bottleneck.verdict()["text"] and bottleneck.verdict()["generators_wanted"] == wanted
+
+
+def test_a_frequent_error_leaves_room_for_a_rare_one_and_both_outlive_a_restart():
+    problems, resumed = Problems(), Problems()
+    for name in ["rare", *["frequent"] * 200]:
+        problems.reward_failed("1", RewardError(reward=name, completions=[0], traceback="x" * 10**5 + "end"))
+    resumed.restore({"problems": problems.latest, "problem_counts": problems.counts})
+    assert resumed.counts == {"reward_errors/rare": 1, "reward_errors/frequent": 200}
+    assert [problem["name"] for problem in resumed.latest] == ["rare", *["frequent"] * 10]
+    assert all(len(each["error"]) < 9000 and each["error"].endswith("end") for each in resumed.latest)
