@@ -144,7 +144,7 @@ def engine_arguments(start: EngineStart, device: str, capacity: int) -> dict[str
 
 
 def _cpu_cache_bytes(start: EngineStart, capacity: int) -> int:
-    """Room for every completion to fill the context, within a quarter of the free memory."""
+    """Room for every completion and one prompt per group, within a quarter of the free memory."""
     from transformers import AutoConfig
 
     settings = start.settings
@@ -153,8 +153,11 @@ def _cpu_cache_bytes(start: EngineStart, capacity: int) -> int:
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     per_token = 2 * config.num_hidden_layers * heads * size * (4 if settings.dtype == "float32" else 2)
-    wanted = (capacity + 1) * (settings.context_length + _CPU_BLOCK) * per_token
-    return int(min(max(wanted, 2**27), psutil.virtual_memory().available // 4))
+    prompts = capacity // settings.config.sampling.group_size + 2
+    tokens = prompts * settings.context_length + capacity * (
+        settings.config.longest_completion + 2 * _CPU_BLOCK
+    )
+    return int(min(max(tokens * per_token, 2**27), psutil.virtual_memory().available // 4))
 
 
 def _cpu_environment(arguments: dict[str, Any]) -> dict[str, str]:
