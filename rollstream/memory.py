@@ -23,7 +23,9 @@ def estimate_memory(config: Config, info: ModelInfo, prompt_tokens: int) -> dict
     learner, text = config.learner, info.config.get_text_config()
     shards = learner.devices if learner.sharding == "fsdp" else 1
     sequence = prompt_tokens + config.longest_completion
-    step_tokens = learner.groups_per_step * config.sampling.group_size * sequence
+    # The completions of a group share their prompt in a pass.
+    group_tokens = prompt_tokens + config.sampling.group_size * config.sampling.max_new_tokens
+    step_tokens = learner.groups_per_step * group_tokens
     pass_tokens = max(min(learner.micro_batch_tokens, step_tokens), sequence)
     has_reference = config.algorithm.needs_reference and not frozen
     # A whole model is cast for each pass, while an adapter's base is kept in the compute type.

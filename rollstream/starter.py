@@ -2,9 +2,11 @@
 
 import json
 import random
+import shlex
 from pathlib import Path
 
 from common.errors import InputError
+from common.logs import printable
 
 LARGEST = 20
 HELD_OUT = 100
@@ -36,7 +38,7 @@ algorithm:
   name: gdpo  # normalises each reward by itself, so that neither drowns the other
 
 learner:
-  steps: 50
+  steps: 40
   groups_per_step: 4
   learning_rate: 1.0e-5
   checkpoint_every: 20
@@ -95,3 +97,7 @@ def init(folder: Path) -> None:
                 file.write(text)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Name another folder.") from None
+    config = shlex.quote(str(folder / "config.yaml"))
+    print(
+        printable(f"Wrote {', '.join(files)}.\nNext: rollstream check {config}, then rollstream run {config}")
+    )

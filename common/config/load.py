@@ -14,6 +14,8 @@ from .root import Config
 from .schema import field_type, join, member_of, section_of, settle
 
 MAX_CONFIG_BYTES = 2**20
+MAX_GROUP_TOKENS = 2**24
+"""A group travels as one message, at 9 bytes a token, and its row needs room there too."""
 
 _EXPECTED = {
     "int": "a whole number",
@@ -45,14 +47,32 @@ def build_config(values: dict[str, Any], base: Path, overrides: Sequence[str] = 
             raise InputError(f"'{override}' is not a setting: write key=value, as in learner.steps=10")
         values = _override(values, Config, keys, text, "")
     try:
-        return Config.model_validate(values, context={"base": base})
+        config = Config.model_validate(values, context={"base": base})
     except ValidationError as error:
         raise InputError(_explain(error, values)) from None
+    _check_group_sizes(config)
+    return config
 
 
 def dump_config(config: Config) -> str:
     """YAML that loads back to the same settings."""
     return syntax.dump(config.model_dump(mode="json"))
+
+
+def _check_group_sizes(config: Config) -> None:
+    """Or a group would be refused only once it had been sampled."""
+    shapes = {"sampling": (config.sampling.group_size, config.sampling.max_new_tokens)}
+    for name, held_out in config.data.eval.items():
+        shapes[f"data.eval.{name}"] = (
+            held_out.group_size or config.evaluation.group_size,
+            held_out.max_new_tokens or config.sampling.max_new_tokens,
+        )
+    for key, (size, length) in shapes.items():
+        if size * length > MAX_GROUP_TOKENS:
+            raise InputError(
+                f"{key}: {size:,} completions of {length:,} tokens are over the limit of "
+                f"{MAX_GROUP_TOKENS:,} tokens in a group; lower group_size or max_new_tokens"
+            )
 
 
 def _read_text(path: Path) -> str:
@@ -117,6 +137,10 @@ def _explain(error: ValidationError, values: Any) -> str:
         return f"{key}: {first['input']!r:.60} does not have the allowed form, {first['ctx']['pattern']}"
     if first["input"] is None and first["type"].endswith("_type"):
         return f"{key} has no value; give it one, or remove the key"
+    if callable(first["input"]):
+        return f"{key}: code runs in other processes; put it in a file, and name it as file.py:function"
+    if hasattr(first["input"], "to_parquet"):  # a `datasets` or pandas table
+        return f"{key}: data is read from files; save it with to_parquet(), and give the path"
     wanted = []
     for fault in (fault for where, fault in faults if where == key):
         kind, _, how = fault["type"].partition("_")

@@ -34,6 +34,20 @@ _OTHER_TRAINERS = {
     "chat_template_kwargs": "data.chat_template_options",
     "output_dir": "run.dir",
     "r": "model.lora.rank",
+    "lora_rank": "model.lora.rank",
+    "lora_alpha": "model.lora.alpha",
+    "beta": "algorithm.kl_weight",
+    "kl_loss_coef": "algorithm.kl_weight",
+    "reward_funcs": "rewards",
+    "custom_reward_function": "rewards",
+    "reward_kwargs": "rewards.0.args",
+    "total_epochs": "data.epochs",
+    "total_training_steps": "learner.steps",
+    "save_freq": "learner.checkpoint_every",
+    "test_freq": "evaluation.every",
+    "eval_steps": "evaluation.every",
+    "lr_scheduler_type": "learner.schedule",
+    "per_device_train_batch_size": "learner.micro_batch_tokens",
 }
 
 

@@ -101,6 +101,15 @@ def test_anchors_and_merges_work(load):
         (BASE.replace("{name: org/model}", ""), "model.name must be set"),
         (BASE.replace("train.jsonl", "{weight: 1}"), "data.train.0: give either a path or"),
         (BASE.replace("train.jsonl", "[a.csv, {path: b.csv, weight: 1}]"), "every source in train a weight"),
+        (BASE + "algorithm: {beta: 0.1}", "did you mean 'algorithm.kl_weight'"),
+        (BASE + "sampling: {max_new_tokens: 262145}", "less than or equal to 262144"),
+        (BASE + "sampling: {max_new_tokens: 262144, group_size: 65}", "sampling: 65 completions of 262,144"),
+        (
+            BASE.replace(
+                "data:", "evaluation: {group_size: 1024}\ndata:\n  eval: {path: a.csv, max_new_tokens: 20000}"
+            ),
+            "data.eval.test: 1,024 completions of 20,000 tokens are over the limit",
+        ),
         pytest.param(BASE + "#" * 2**20, "over the limit", id="huge"),
     ],
 )
@@ -177,6 +186,18 @@ def test_paths_start_at_the_file_or_at_the_working_folder(load, tmp_path, monkey
 def test_a_wrong_override_is_named(load, override, message):
     with pytest.raises(InputError, match=message):
         load(BASE, override)
+
+
+def test_objects_from_a_program_are_refused_with_what_to_do(tmp_path):
+    class Frame:
+        def to_parquet(self, path): ...
+
+    values = {"model": "org/model", "data": {"train": "a.csv"}, "rewards": "math"}
+    for rewards in (len, [len], [{"use": len}]):
+        with pytest.raises(InputError, match=r"rewards\.0.*file\.py:function"):
+            build_config({**values, "rewards": rewards}, tmp_path)
+    with pytest.raises(InputError, match=r"data\.train\.0: .*to_parquet"):
+        build_config({**values, "data": {"train": Frame()}}, tmp_path)
 
 
 def test_building_leaves_the_callers_values_alone(tmp_path):

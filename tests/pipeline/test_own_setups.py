@@ -1,0 +1,75 @@
+"""Set-ups from TRL and verl, unchanged, through real roles."""
+
+from tests.support.data_files import write_rows
+from tests.support.models import make_tiny_model
+
+VERL = """
+import signal
+from common import digit_share
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    signal.signal(signal.SIGALRM, lambda *_: None)  # as checkers with a time-out do
+    assert data_source == "openai/gsm8k"
+    whole_row = extra_info["answer"].replace(",", "").endswith(f"#### {ground_truth}")
+    return {"score": digit_share(solution_str), "whole_row": whole_row, "pred": solution_str[-3:]}
+"""
+HELPER = "def digit_share(text):\n    return sum(map(str.isdigit, text)) / 8\n"
+
+
+def rise(pipeline):
+    values = [step["reward"] for step in pipeline.metrics()]
+    return (sum(values[-3:]) - sum(values[:3])) / 3
+
+
+def test_verls_parquet_file_trains_with_its_compute_score(pipeline, shared_data, tiny_model):
+    (pipeline.folder / "score.py").write_text(VERL)
+    (pipeline.folder / "common.py").write_text(HELPER)
+    pipeline.configure(
+        model={"name": str(tiny_model)},
+        data={"train": str(shared_data / "verl_gsm8k_test.parquet"), "max_prompt_tokens": 256},
+        rewards=[{"use": "score.py:compute_score"}],
+        algorithm={"max_staleness": 1},
+        learner={"steps": 15, "learning_rate": 1e-2},
+    ).train()
+    assert {step["rewards/compute_score/whole_row/mean"] for step in pipeline.metrics()} == {1}
+    assert rise(pipeline) > 0.2
+    summary, sample = pipeline.summary(), pipeline.samples()[0]
+    assert (summary["ledger"]["trained"], summary["ledger"]["dropped"]) == (60, {})
+    assert summary["skipped_rows"]["too_long"] > 0
+    assert (sample["prompt"][0]["role"], len(sample["extras"]["compute_score/pred"])) == ("user", 8)
+
+
+def test_a_function_imported_from_trl_trains(pipeline):
+    (pipeline.folder / "mine.py").write_text(
+        "from trl.rewards import get_soft_overlong_punishment\n"
+        "overlong = get_soft_overlong_punishment(max_completion_len=8, soft_punish_cache=8)\n"
+    )
+    pipeline.configure(
+        rewards=[{"use": "mine.py:overlong"}],
+        algorithm={"max_staleness": 1},
+        learner={"steps": 10, "learning_rate": 1e-2},
+    ).train()
+    assert rise(pipeline) > 0.2
+
+
+def test_no_long_row_reaches_a_generator_and_each_row_keeps_its_own_keys(pipeline, tmp_path):
+    model = make_tiny_model(tmp_path / "short", max_position_embeddings=128)
+    template = len("u:a:") + 2
+    rows = [{"prompt": "x" * (length - template)} for length in (96, 97, 500)]
+    rows += [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
+    rows[0]["kwargs"], rows[3]["kwargs"] = {"min_words": 5}, {"keyword": "tea"}
+    write_rows(pipeline.folder / "train.jsonl", rows)
+    (pipeline.folder / "keys.py").write_text("def keys(completions, kwargs): return list(map(len, kwargs))")
+    pipeline.configure(
+        model={"name": str(model)},
+        data={"max_prompt_tokens": 1024},
+        rewards=[{"use": "keys.py:keys"}],
+        sampling={"group_size": 2, "max_new_tokens": 32},
+        learner={"steps": None},
+    ).train()
+    summary = pipeline.summary()
+    assert (summary["ledger"]["trained"], summary["skipped_rows"]) == (2, {"too_long": 4})
+    assert [sample["rewards"] for sample in pipeline.samples()] == [{"keys": [1, 1]}] * 2
+
+    refused = pipeline.learner("sampling.max_new_tokens=33", "run.dir=other").finish(status=2)
+    assert "no row of train.jsonl can be used" in refused.stderr
