@@ -61,19 +61,20 @@ def measure(path: Path, model: str) -> dict[str, float]:
             peak = max(peak, process.memory_info().rss)
 
     threading.Thread(target=watch, daemon=True).start()
-    began = time.perf_counter()
+    wall, began = time.perf_counter(), time.thread_time()
     data = TrainingData(config, info)
-    started = time.perf_counter()
+    wall, started = time.perf_counter() - wall, time.thread_time()
     for _ in range(DRAWS):
         assert data.next() is not None
-    drawn = time.perf_counter()
+    drawn = time.thread_time()
     done.set()
     return {
         "rows": data.rows,
         "file_mib": round(path.stat().st_size / 2**20),
-        "start_s": round(started - began, 2),
+        "start_s": round(wall, 2),
+        "start_cpu_s": round(started - began, 2),
         "peak_added_mib": round((peak - before) / 2**20),
-        "prompts_per_s": round(DRAWS / (drawn - started)),
+        "prompts_per_cpu_s": round(DRAWS / (drawn - started)),
     }
 
 

@@ -1,0 +1,107 @@
+"""Each page, followed as written. A tiny model stands in, and long runs are cut to a few steps."""
+
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.docs.pages import ROOT, Reader, blocks
+from tests.support.pipeline import read_lines
+
+
+@pytest.fixture
+def reader(tmp_path, tiny_model, redis_server):
+    reader = Reader(tmp_path, tiny_model).use_redis(redis_server)
+    yield reader
+    reader.close()
+
+
+def test_the_tutorial(reader):
+    reader.follow("tutorial.md", "learner.steps=1", "evaluation.max_prompts=8")
+    *_, check, run, use = reader.processes
+    assert "train.csv: 467 rows; prompt from 'Story', answer from 'Left'" in check.stdout
+    assert "right: 1, 1, 1" in check.stdout
+    assert "Warnings" not in check.stdout
+    for line in ("Held out: test (8 prompts)", "pass@1", "Change in reward, prompt by prompt"):
+        assert line in run.stdout
+    assert "A shop has 15 books" in use.stdout
+
+
+def test_coming_from_trl(reader):
+    reader.follow("from-trl.md", "learner.steps=1", "sampling.max_new_tokens=8")
+    assert "'accuracy_reward' gave 0 for every reference answer" in reader.processes[0].stdout
+    [step] = read_lines(reader.folder / "runs/from-trl/metrics.jsonl")
+    assert (step["rewards/accuracy_reward/mean"], step["rewards/brief/mean"], step["reward"]) == (0, 1, 0.5)
+    assert 0 < step["words"] <= 8
+    assert (reader.folder / "runs/from-trl/adapter/adapter_config.json").exists()
+
+
+def verl_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    table = [
+        {
+            "data_source": "sums",
+            "prompt": [{"role": "user", "content": question}],
+            "reward_model": {"style": "rule", "ground_truth": answer},
+            "extra_info": {"index": index},
+        }
+        for index, (question, answer) in enumerate(rows)
+    ]
+    pq.write_table(pa.Table.from_pylist(table), path)
+
+
+def test_coming_from_verl(reader):
+    for name, numbers in {"train": range(8), "test": range(8, 10)}.items():
+        verl_rows(reader.folder / f"gsm8k/{name}.parquet", [(f"{n} + 1?", str(n + 1)) for n in numbers])
+    reader.follow("from-verl.md", "learner.steps=1", "learner.groups_per_step=4", "sampling.max_new_tokens=8")
+    assert "'compute_score' gave 0 for every reference answer" in reader.processes[0].stdout
+    [step] = read_lines(reader.folder / "runs/from-verl/metrics.jsonl")
+    assert step["rewards/compute_score/acc/mean"] == step["eval/test/rewards/compute_score/format/mean"] == 0
+
+    replies = [{"completion": text, "answer": "1200"} for text in ("#### 1,200", "#### 5", "1200")]
+    (reader.folder / "replies.jsonl").write_text("\n".join(map(json.dumps, replies)))
+    printed = reader.command("rollstream score config.yaml replies.jsonl").stdout
+    assert [json.loads(line)["compute_score"] for line in printed.splitlines()] == [1, 0.1, 0]
+
+
+def test_evaluation(reader):
+    reader.enter_new_project()
+    reader.follow("evaluation.md", "evaluation.max_prompts=8", "sampling.max_new_tokens=2")
+    scores = json.loads(reader.processes[-1].stdout)
+    assert (scores["greedy"]["prompts"], scores["sampled"]["prompts"]) == (8, 50)
+    assert {"pass@1", "pass@2", "pass@4/high"} < set(scores["sampled"])
+    page = (ROOT / "docs/evaluation.md").read_text()
+    for name in scores["greedy"]:
+        name = name.removesuffix("/low").removesuffix("/high").replace("@1", "@k")
+        assert f"`{name}`" in page or name.startswith("rewards/")
+
+
+def test_python_and_online_data(reader):
+    reader.enter_new_project()
+    reader.follow("python.md", "run.samples_per_step=100", "sampling.max_new_tokens=4")
+    _, script, online, *_ = reader.processes
+    assert "8 groups; the model is in" in script.stdout
+    samples = reader.folder / "runs/online/samples.jsonl"
+    online.wait_for(lambda: len(read_lines(samples)) == 6, "all six prompts were trained on")
+    assert sorted(int(sample["answer"]) for sample in read_lines(samples)) == [28, 35, 42, 44, 46, 48]
+
+
+def test_the_rewards_page(reader):
+    (reader.folder / "config.yaml").write_text("data: {submitted: true}\nrewards: [math]")
+    reader.follow("rewards.md")
+    functions = [block.text for block in blocks(ROOT / "docs/rewards.md") if block.language == "python"]
+    (reader.folder / "mine.py").write_text("\n".join(functions))
+    line = "rollstream score config.yaml ready.jsonl 'rewards=[mine.py:polite, mine.py:compute_score]'"
+    expected = {"polite": 0, "compute_score": 1, "compute_score/brief": 1}
+    assert json.loads(reader.command(line).stdout) == expected
+
+
+def test_the_tool_calling_example_trains(reader):
+    call = '<think>.</think>\n<tool_call>\n{"name": "add", "parameters": {"a": 1}}\n</tool_call>'
+    verl_rows(reader.folder / "calls.parquet", [(f"Add {n}", call) for n in range(2)])
+    smaller = "learner.steps=1 learner.groups_per_step=2 sampling.max_new_tokens=8 model.dtype=float32"
+    files = "data.train=calls.parquet data.eval=calls.parquet run.dir=run"
+    reader.command(f"rollstream run '{ROOT}/examples/gdpo_tool_calling_lora.yaml' {smaller} {files}")
+    [step] = read_lines(reader.folder / "run/metrics.jsonl")
+    assert (step["rewards/tool_call/correctness/mean"], step["eval/test/pass@1"]) == (-3, 0)

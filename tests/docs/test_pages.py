@@ -1,0 +1,120 @@
+"""What the docs say, held against the code."""
+
+import re
+import runpy
+from types import SimpleNamespace
+from urllib.parse import unquote
+
+import pytest
+import yaml
+from transformers import Qwen2Config
+
+import rollstream
+from common.config import Config, build_config, load_config, syntax
+from common.config.load import MAX_CONFIG_BYTES, MAX_GROUP_TOKENS
+from common.config.schema import _keys
+from common.messages import MAX_MESSAGE_BYTES, Completion, encode
+from common.tables import MAX_ROW_BYTES
+from learner.held_out_scores import wilson_interval
+from rollstream.memory import estimate_memory
+from tests.docs.pages import PAGES, ROOT, blocks, prose
+
+DOCS = ROOT / "docs"
+MINIMAL = {"model": "org/model", "data": {"train": "train.jsonl", "eval": "test.jsonl"}, "rewards": "math"}
+
+
+def is_settings(block):
+    """Other YAML in the docs is for Compose, Kubernetes or Prometheus."""
+    values = yaml.safe_load(block.text)
+    return isinstance(values, dict) and bool(set(values) & set(Config.model_fields))
+
+
+@pytest.mark.parametrize(
+    "block",
+    [block for page in PAGES for block in blocks(page) if block.language == "yaml" and is_settings(block)],
+    ids=lambda block: block.place,
+)
+def test_every_config_loads_and_every_part_of_one_fits_into_a_config(block, tmp_path):
+    values = syntax.parse(block.text, block.place)
+    if not {"model", "data"} <= set(values):
+        values = MINIMAL | values | {"data": MINIMAL["data"] | values.get("data", {})}
+    assert build_config(values, tmp_path).model.name
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.+)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_resolve(page):
+    text = re.sub(r"`[^`\n]*`", "code", prose(page))
+    links = re.findall(r"\]\(([^)\s]+)|(?:src|href)=\"([^\"]+)", text)
+    broken = []
+    for link in (unquote(a or b) for a, b in links if not re.match(r"\w+:", a or b)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target)):
+            broken.append(link)
+    assert not broken
+
+
+def test_the_settings_reference_is_up_to_date():
+    generated = runpy.run_path(str(ROOT / "scripts/settings_reference.py"))["page"]()
+    is_current = (DOCS / "settings.md").read_text(encoding="utf-8") == generated
+    assert is_current, "docs/settings.md is out of date: run `.venv/bin/python scripts/settings_reference.py`"
+    assert all(key.rpartition(".")[2] in generated for key in _keys(Config))
+
+
+@pytest.mark.parametrize("page", ["from-trl.md", "from-verl.md"])
+def test_other_trainers_options_map_to_settings_that_exist(page):
+    ours = re.findall(r"^\|.*\|(.*)\|$", prose(DOCS / page).partition("## Settings")[2], re.M)
+    named = set(re.findall(r"`(\w+\.[\w.]+)`", " ".join(ours))) - {"samples.jsonl"}
+    assert named
+    assert named <= set(_keys(Config))
+
+
+def test_the_python_page_lists_the_whole_interface():
+    assert sorted(re.findall(r"^\| `(\w+)", prose(DOCS / "python.md"), re.M)) == sorted(rollstream.__all__)
+
+
+def test_the_stated_widths_of_intervals():
+    widths = [f"±{wilson_interval(0.5, prompts)[1] - 0.5:.2f}" for prompts in (100, 1000)]
+    assert re.findall(r"±0\.\d+", prose(DOCS / "evaluation.md")) == widths
+
+
+def test_the_stated_limits_are_the_real_ones_and_the_largest_group_fits_in_a_message():
+    limits = prose(DOCS / "data.md").partition("## Limits")[2].partition("\n## ")[0]
+    for size in (MAX_ROW_BYTES, MAX_MESSAGE_BYTES, MAX_CONFIG_BYTES):
+        assert f"| {size // 2**20} MiB" in limits
+    assert f"{MAX_GROUP_TOKENS:,} tokens" in limits
+    n = 2**16
+    completion = Completion(
+        token_ids=[1] * n, log_probs=[-1] * n, loss_mask=[True] * n, spans=[(0, n)], finish_reason="stop"
+    )
+    assert len(encode(completion)) * MAX_GROUP_TOKENS / n + 4 * MAX_ROW_BYTES < MAX_MESSAGE_BYTES
+
+
+def test_the_tool_calling_example_states_its_estimate_and_that_fits_24_gb():
+    file = ROOT / "examples/gdpo_tool_calling_lora.yaml"
+    config = load_config(file)
+    qwen = Qwen2Config(
+        vocab_size=151936,
+        hidden_size=1536,
+        intermediate_size=8960,
+        num_hidden_layers=28,
+        num_attention_heads=12,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+    )
+    roles = estimate_memory(config, SimpleNamespace(config=qwen), config.data.max_prompt_tokens)
+    learner, generator = (
+        {part: size / 2**30 for part, size in roles[role].items() if part != "host copy"}
+        for role in ("learner", "generator")
+    )
+    for part, size in [*learner.items(), *generator.items()]:
+        assert f"{part} {size:.1f}" in file.read_text(), (learner, generator)
+    whole = 24e9 / 2**30
+    share = config.generator.vllm["gpu_memory_utilization"] * whole
+    assert sum(generator.values()) + 1.5 < share
+    assert sum(learner.values()) + 4 < whole - share
