@@ -101,7 +101,8 @@ class Evaluator:
 
     def _result(self, evaluation: Evaluation, label: str) -> Evaluated:
         before = self._state.ledger.evaluations.get("before")
-        metrics, rewards = {}, {}
+        metrics: dict[str, float] = {}
+        rewards = {}
         for name, groups in evaluation.done.items():
             rewards[name] = prompt_rewards(groups, self._trainer.algorithm.total_rewards)
             scores = held_out_scores(groups, rewards[name], self._config) | self._trainer.held_out_metrics(

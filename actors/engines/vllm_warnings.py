@@ -2,7 +2,6 @@
 
 import logging
 import re
-import warnings
 
 _HARMLESS = {
     "vllm.config.vllm": "Enforce eager|Inductor compilation|TORCH_COMPILE_DISABLE|V2 requires Triton",
@@ -23,6 +22,5 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 def silence_harmless_warnings() -> None:
-    warnings.filterwarnings("ignore", "`torch.distributed.reduce_op` is deprecated", FutureWarning)
     for name in _HARMLESS:
         logging.getLogger(name).addFilter(_is_news)
