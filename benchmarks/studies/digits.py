@@ -12,10 +12,11 @@ from pathlib import Path
 from .harness import Settings
 
 _SHIFTS = (-1, 0, 1, 2)
-_HELD_OUT = 100
+_HELD_OUT = 40
 _REWARDS = Path(__file__).with_name("digit_rewards.py")
 
 JEPO = {"name": "jepo", "kl_weight": 0, "jepo": {"marker": ":", "before_reference": ""}}
+ANSWER, CHAIN = "rewards/answer_digits/mean", "rewards/chain_digits/mean"
 
 
 def reward(function: str, weight: float = 1) -> Settings:
@@ -38,7 +39,10 @@ def digit_task(results: Path, *, copies: bool = True) -> Settings:
         "model": {"name": str(model), "dtype": "float32"},
         "data": {"train": str(folder / "train.jsonl"), "eval": str(folder / "test.jsonl")},
         "sampling": {"group_size": 8, "max_new_tokens": 8},
-        "learner": {"groups_per_step": 4, "checkpoint_every": 1000},
+        "rewards": [reward("answer_digits"), reward("chain_digits", 0)],
+        "algorithm": {"max_staleness": 0},
+        "learner": {"steps": 48, "groups_per_step": 4, "learning_rate": 3e-4},
+        "evaluation": {"group_size": 8},
     }
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import multiprocessing
 import sys
 import tempfile
 import time
@@ -19,7 +20,7 @@ SEEDS = range(5)
 
 # The learner takes no step until every task that it may issue has come back. So a group is sampled by the
 # version that issued it and trained exactly `max_staleness` steps later, however fast each role is.
-_FULL_LAG = """
+FULL_LAG = """
 from learner.ledger import Ledger
 
 next_batch = Ledger.next_batch
@@ -27,6 +28,15 @@ Ledger.next_batch = lambda ledger, more_prompts: (
     None if ledger.waiting or (more_prompts and ledger.room()) else next_batch(ledger, more_prompts)
 )
 """
+
+# Importing these once, before the roles are forked, saves a large part of a tiny run's time.
+_PRELOADED = [
+    "tests.support.preloaded",
+    "rollstream.cli",
+    "learner.main",
+    "actors.generator",
+    "actors.reward_worker",
+]
 
 
 def command_line(description: str | None, data: str | None = None) -> argparse.Namespace:
@@ -42,6 +52,7 @@ def command_line(description: str | None, data: str | None = None) -> argparse.N
     arguments.figures = arguments.figures or arguments.results
     for folder in (arguments.results, arguments.figures):
         folder.mkdir(parents=True, exist_ok=True)
+    multiprocessing.set_forkserver_preload(_PRELOADED)
     return arguments
 
 
@@ -79,7 +90,7 @@ def _train(folder: Path, settings: Settings) -> dict[str, Any]:
         project.settings = settings
         project.configure(run={"dir": "run"}, generator={"engine": "transformers"})
         workers = [project.reward_worker(), project.generator()]
-        learner = project.learner(sabotage=_FULL_LAG)
+        learner = project.learner(sabotage=FULL_LAG)
         while learner.popen.poll() is None:
             if failed := [worker for worker in workers if worker.popen.poll()]:
                 raise RuntimeError(f"a worker failed:\n{failed[0].stderr[-3000:]}")

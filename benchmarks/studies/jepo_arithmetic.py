@@ -26,7 +26,7 @@ def main() -> None:
         ["Held out", "Before", "After"],
         [[name, *(f"{run[i][f'eval/test/{key}']:.3f}" for i in (0, -1))] for name, key in ROWS.items()],
     )
-    with figure(arguments.figures / "jepo-arithmetic.png", "Bound (nats)", "Accuracy") as panels:
+    with figure(arguments.figures / "study-jepo-arithmetic.png", "Bound (nats)", "Accuracy") as panels:
         for panel, trained, tested in zip(
             panels, ("jepo/bound", "rewards/math/mean"), ("jepo/bound", "pass@1"), strict=True
         ):

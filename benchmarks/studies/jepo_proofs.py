@@ -7,7 +7,7 @@ from .harness import command_line, train
 from .jepo_solutions import long_references
 from .report import print_table
 
-PROOFS = 5
+PROOFS = 3
 COLUMNS = {
     "Tokens in the proof": "jepo/reference_tokens",
     "Bound": "jepo/bound",

@@ -5,19 +5,14 @@ import random
 from .harness import Settings, command_line, train
 from .report import curve, figure, print_table
 
-HELD_OUT = 24
-ROWS = {
-    "Bound per solution": "jepo/bound",
-    "Bound per token": "jepo/bound_per_token",
-    "Tokens per solution": "jepo/reference_tokens",
-    "Chains without the marker": "jepo/malformed_ratio",
-    "Chains left out of the bound": "jepo/left_out_ratio",
-}
+# Apart, so that each shows by itself whether the bound rose.
+HELD_OUT_SETS, ROWS_PER_SET = ("a", "b", "c", "d"), 5
+PER_TOKEN = "jepo/bound_per_token"
 
 
 def long_references(data: Settings, steps: int, groups_per_step: int) -> Settings:
     return {
-        "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+        "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora": {"rank": 16}},
         "data": {"system_prompt": 'Give a short plan. Then write "Solution:" and the solution.', **data},
         "sampling": {"group_size": 2, "max_new_tokens": 24},
         "algorithm": {
@@ -28,7 +23,7 @@ def long_references(data: Settings, steps: int, groups_per_step: int) -> Setting
         "learner": {
             "steps": steps,
             "groups_per_step": groups_per_step,
-            "learning_rate": 3e-5,
+            "learning_rate": 5e-4,
             "micro_batch_tokens": 1024,
         },
         "evaluation": {"group_size": 2},
@@ -39,20 +34,40 @@ def main() -> None:
     arguments = command_line(__doc__, data="MATH-500 as JSON Lines, with the columns problem and solution")
     lines = [line + b"\n" for line in arguments.data.read_bytes().splitlines() if line.strip()]
     random.Random(0).shuffle(lines)
-    data = {"prompt_column": "problem", "reference_column": "solution"}
-    for name, part in (("eval", lines[:HELD_OUT]), ("train", lines[HELD_OUT:])):
-        path = arguments.results / f"solutions-{name}.jsonl"
-        path.write_bytes(b"".join(part))
-        data[name] = str(path)
-    run = train(arguments.results / "jepo-solutions.json", long_references(data, steps=16, groups_per_step=3))
+    files = {}
+    for name in (*HELD_OUT_SETS, "train"):
+        count = len(lines) if name == "train" else ROWS_PER_SET
+        files[name] = arguments.results / f"solutions-{name}.jsonl"
+        files[name].write_bytes(b"".join(lines[:count]))
+        del lines[:count]
+    data = {
+        "train": str(files["train"]),
+        "eval": {name: {"path": str(files[name])} for name in HELD_OUT_SETS},
+        "prompt_column": "problem",
+        "reference_column": "solution",
+    }
+    run = train(arguments.results / "jepo-solutions.json", long_references(data, steps=12, groups_per_step=2))
+
+    def ends(name: str, metric: str) -> list[float]:
+        return [run[i][f"eval/{name}/{metric}"] for i in (0, -1)]
+
     print_table(
-        ["Held out", "Before", "After"],
-        [[name, *(f"{run[i][f'eval/test/{key}']:.3f}" for i in (0, -1))] for name, key in ROWS.items()],
+        ["Held-out set", "Tokens per solution", "Bound per solution", "Bound per token", "No marker"],
+        [
+            [
+                name,
+                f"{ends(name, 'jepo/reference_tokens')[0]:.0f}",
+                "{:.1f} → {:.1f}".format(*ends(name, "jepo/bound")),
+                "{:.3f} → {:.3f}".format(*ends(name, PER_TOKEN)),
+                "{:.0%} → {:.0%}".format(*ends(name, "jepo/malformed_ratio")),
+            ]
+            for name in HELD_OUT_SETS
+        ],
     )
-    with figure(arguments.figures / "jepo-solutions.png", "Bound per token (nats)") as (panel,):
-        curve(panel, [run], "jepo/bound_per_token", window=1, label="training batches")
-        ends = [run[i]["eval/test/jepo/bound_per_token"] for i in (0, -1)]
-        panel.plot([0, len(run)], ends, "o", label="held out")
+    with figure(arguments.figures / "study-jepo-solutions.png", "Bound per token (nats)") as (panel,):
+        curve(panel, [run], PER_TOKEN, window=1, label="training batches", color="silver")
+        for name in HELD_OUT_SETS:
+            panel.plot([0, len(run)], ends(name, PER_TOKEN), "o:", label=f"held-out set {name}")
 
 
 if __name__ == "__main__":

@@ -35,23 +35,25 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 
 
 @contextmanager
-def figure(path: Path, *titles: str) -> Iterator[list[Any]]:
-    """One panel per title, side by side."""
+def figure(path: Path, *titles: str, columns: int | None = None) -> Iterator[list[Any]]:
+    """One panel per title, by default in one row."""
     from matplotlib.figure import Figure  # not at the top: every forked role imports this module again
 
-    picture = Figure(figsize=(4.6 * len(titles), 3.3), layout="constrained")
-    panels = list(picture.subplots(1, len(titles), squeeze=False)[0])
+    columns = columns or len(titles)
+    rows = len(titles) // columns
+    picture = Figure(figsize=(4.6 * columns, 3.3 * rows), layout="constrained")
+    panels = list(picture.subplots(rows, columns, squeeze=False).flat)
     yield panels
     for panel, title in zip(panels, titles, strict=True):
         panel.set(title=title, xlabel="step")
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0].legend(fontsize="small", frameon=False)
+        panel.legend(fontsize="small", frameon=False)
     picture.savefig(path, dpi=90)
     print(f"\nCurves: {path}")
 
 
-def curve(panel: Any, runs: Sequence[Run], metric: str, window: int = 5, **style: Any) -> None:
+def curve(panel: Any, runs: Sequence[Run], metric: str, window: int = 4, **style: Any) -> None:
     """Means over `window` steps: a line for the seeds' mean, and a band from the lowest to the highest."""
     steps, values = (
         np.array([[line[key] for line in run] for run in runs]).reshape(len(runs), -1, window).mean(2)
