@@ -53,12 +53,27 @@ def open_twice(browser, folder, steps, screenshot):
         try:
             url = re.search(r"http://\S+", server.stdout.readline())[0]
             times, process = {"command to address": time.perf_counter() - began}, psutil.Process(server.pid)
+            times["command to address, CPU"] = sum(process.cpu_times()[:2])
             for visit in ("first visit", "later visit"):
-                began, cpu = time.perf_counter(), sum(process.cpu_times()[:2])
+                page.goto("about:blank")
+                tools = page.context.new_cdp_session(page)
+                tools.send("Performance.enable", {"timeDomain": "threadTicks"})
+                began = time.perf_counter()
+                cpu = (
+                    times["command to address, CPU"]
+                    if visit == "first visit"
+                    else sum(process.cpu_times()[:2])
+                )
                 page.goto(url)
                 page.wait_for_function(DRAWN, arg=steps, polling=20)
                 times[visit] = time.perf_counter() - began
+                # The two CPU times hold on a busy machine too. Their work overlaps in part.
                 times[f"{visit}, server's CPU"] = sum(process.cpu_times()[:2]) - cpu
+                used = {
+                    each["name"]: each["value"] for each in tools.send("Performance.getMetrics")["metrics"]
+                }
+                times[f"{visit}, page's CPU"] = used["TaskDuration"]
+                tools.detach()
             scales = page.evaluate(EXTREMES)
             assert scales["Gradient norm"][1] >= SPIKES["grad_norm"], scales
             assert scales["Reward"][0] <= SPIKES["reward"], scales

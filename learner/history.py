@@ -50,8 +50,8 @@ class History:
         return history
 
     def add(self, line: Line) -> None:
-        if evaluated := {key: value for key, value in line.items() if key.startswith("eval/")}:
-            self.evaluated = evaluated
+        if evaluated_step(line) is not None:
+            self.evaluated = {key: value for key, value in line.items() if key.startswith("eval/")}
         if self.recent and self.recent[-1]["step"] == line["step"]:
             return
         self.recent.append(line)

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import structlog
@@ -57,7 +57,8 @@ class Monitor:
         with self._state.changed:
             if running:
                 self._look(now)
-            troubles = [*(self._pipeline_troubles(now) if running else ()), *self._training_troubles]
+            troubles = [replace(each, lasting=False) for each in self._pipeline_troubles(now) if running]
+            troubles += self._training_troubles
             status = {"phase": phase, "error": error, **self._progress(), **self._pipeline(running)}
             if self._state.running_batch is None or self._state.ledger.version != self._version:
                 self._step_began, self._version = now, self._state.ledger.version

@@ -20,6 +20,8 @@ class Trouble:
     name: str
     text: str
     advice: str
+    lasting: bool = True
+    """Whether it still holds once the learner has gone."""
 
 
 def training_troubles(history: History, config: Config) -> list[Trouble]:

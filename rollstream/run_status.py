@@ -74,7 +74,8 @@ def read_folder(folder: Path) -> Status | None:
         "advice": "If nothing restarts it, the same command resumes the run. Did it run out of memory?",
     }
     unknown = {"workers": [], "queues": {}, "evaluating": False}
-    return status | unknown | {"phase": "silent", "warnings": [warning, *status["warnings"]]}
+    lasting = [each for each in status["warnings"] if each["lasting"]]
+    return status | unknown | {"phase": "silent", "warnings": [warning, *lasting]}
 
 
 def _read_redis(redis_url: str, name: str) -> Status:

@@ -57,7 +57,8 @@ def _headline(status: Status) -> Iterator[RenderableType]:
     if step_s:
         parts.append(f"{duration(step_s)} a step")
     if phase != "running":
-        parts.append(f"last heard {duration(max(0, time.time() - status['time']))} ago")
+        ago = duration(max(0, time.time() - status["time"]))
+        parts.append(f"last heard {ago} ago" if phase == "silent" else f"ended {ago} ago")
     elif step_s and steps and steps > step:
         parts.append(f"about {duration((steps - step) * step_s)} left")
     state = _text(phase, f"bold {_COLOURS.get(phase, 'red')}")

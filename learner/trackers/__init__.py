@@ -18,7 +18,7 @@ from typing import IO
 from common.config import Config
 from learner.troubles import Trouble
 
-CLOSE_S = 60
+CLOSE_S = 120
 """How long a tracker may take to send the rest once the learner has ended."""
 _RETRY_S = 120
 _PACKAGES = {"tensorboard": "tensorboard", "wandb": "wandb", "mlflow": "mlflow-skinny"}

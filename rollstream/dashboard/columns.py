@@ -59,28 +59,28 @@ class Columns:
             self.forget()
         small = file.seek(0, os.SEEK_END) - self._offset < _SMALL
         file.seek(self._offset)
-        while block := file.read(_BLOCK) + file.readline():
-            whole = block.rfind(b"\n") + 1
-            if whole:
-                self._add(block[:whole], small)
-            if whole < len(block):  # the learner is writing it
+        while block := file.read(_BLOCK):
+            if b"\n" not in block:
+                block += file.readline()
+            if not (end := block.rfind(b"\n") + 1):  # the learner is writing this line
                 return
+            self._add(block, end, small)
+            self._offset = file.seek(self._offset + end)
 
-    def _add(self, block: bytes, small: bool) -> None:
-        self._offset += len(block)
-        self._tail = block[block.rfind(b"\n", 0, -1) + 1 :]
+    def _add(self, block: bytes, end: int, small: bool) -> None:
+        self._tail = block[block.rfind(b"\n", 0, end - 1) + 1 : end]
         # In a long file, a name is found at a block's end, or on a line with an evaluation. Each
         # evaluation has this metric, and a long text is found twice as fast as `eval/`.
         lines = [self._tail]
         if small:
             lines = block.splitlines(keepends=True)
-        elif (found := block.find(b'/failed_prompts"')) >= 0:
+        elif (found := block.find(b'/failed_prompts"', 0, end)) >= 0:
             lines.append(block[block.rfind(b"\n", 0, found) + 1 : block.index(b"\n", found) + 1])
         self._learn_names(lines)
         try:
-            rows = self._decoder.decode_lines(block)
+            rows = self._decoder.decode_lines(memoryview(block)[:end])
         except msgspec.DecodeError:
-            rows = [row for line in block.splitlines() if (row := self._decode(line))]
+            rows = [row for line in block[:end].splitlines() if (row := self._decode(line))]
         pack = struct.Struct(f"{len(self._keys)}d").pack
         values = np.frombuffer(b"".join(starmap(pack, map(msgspec.structs.astuple, rows))))
         self._blocks.append(values.reshape(-1, len(self._keys)))

@@ -30,21 +30,26 @@ _CHARTS = [
         "Learning",
         "Held-out evaluation",
         "With 95% intervals.",
-        {"eval/(.+)/(reward|pass@1|jepo/bound)": r"\1 \2"},
+        {"eval/(.+)/(reward|pass@1)": r"\1 \2"},
     ),
-    Chart("Learning", "JEPO bound", "The log-likelihood of the reference.", {"jepo/bound": "bound"}),
+    Chart(
+        "Learning",
+        "JEPO bound",
+        "The log-likelihood of the reference.",
+        {"jepo/bound": "training", "eval/(.+)/jepo/bound": r"\1"},
+    ),
     Chart("Learning", "Length", "Tokens per completion.", {"completions/(mean|max)_length": r"\1"}),
     Chart(
         "Learning",
         "Truncation and signal",
-        "Shares of completions cut off, and of groups with equal rewards.",
+        "Completions cut off; groups with equal rewards.",
         {"completions/clipped_ratio": "truncated", "frac_reward_zero_std": "no signal"},
     ),
     Chart("Learning", "Entropy", "Nats per token. Near 0, exploration has ended.", {"entropy": "entropy"}),
     Chart(
         "Stability",
         "KL",
-        "Per token, from the reference model and from the sampler.",
+        "Per token, from the reference and the sampler.",
         {"kl": "reference", "correction/mismatch_kl": "sampler"},
     ),
     Chart(
@@ -56,7 +61,7 @@ _CHARTS = [
     Chart(
         "Stability",
         "Effective sample size",
-        "The share of tokens left by the importance weights.",
+        "Of the importance weights: 1 is on-policy.",
         {"correction/ess": "tokens", "jepo/weight_ess": "chains"},
     ),
     Chart(

@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from rollstream.dashboard.curves import Curves
 
 log = structlog.get_logger()
 
+_LOAD_EVERY_S = 60
+
 
 def serve(folder: Path, host: str, port: int | None, host_names: list[str]) -> None:
     """Until a signal."""
@@ -28,12 +31,10 @@ def serve(folder: Path, host: str, port: int | None, host_names: list[str]) -> N
         listener = _listen(host, MonitoringConfig().port if port is None else port, or_any=port is None)
     except (OSError, UnicodeError) as error:
         raise InputError(f"The dashboard cannot listen there ({error}). See --host and --port.") from None
-    curves = Curves(folder)
-    threading.Thread(target=curves.load, daemon=True).start()  # a head start
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again once it has stopped
         signal.signal(number, lambda *_: sys.exit(0))
     print(printable(f"The dashboard of {folder} is at {_address(listener)}"), flush=True)
-    _server(folder, curves, [host, *host_names]).run([listener])
+    _server(folder, [host, *host_names]).run([listener])
 
 
 @contextlib.contextmanager
@@ -47,7 +48,7 @@ def beside_run(config: Config) -> Iterator[None]:
     if listener is None:
         yield
         return
-    server = _server(folder, Curves(folder), [settings.host])
+    server = _server(folder, [settings.host])
     thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
     thread.start()
     log.info("dashboard", url=_address(listener))
@@ -58,7 +59,17 @@ def beside_run(config: Config) -> Iterator[None]:
         thread.join(3)
 
 
-def _server(folder: Path, curves: Curves, host_names: list[str]) -> uvicorn.Server:
+def _keep_loaded(curves: Curves) -> None:
+    """So that the page opens at once after a night without a visitor."""
+    while True:
+        with contextlib.suppress(OSError):  # a request will report it
+            curves.load()
+        time.sleep(_LOAD_EVERY_S)
+
+
+def _server(folder: Path, host_names: list[str]) -> uvicorn.Server:
+    curves = Curves(folder)
+    threading.Thread(target=_keep_loaded, args=[curves], daemon=True).start()
     app = make_app(folder, curves, [socket.gethostname(), *host_names])
     return uvicorn.Server(
         uvicorn.Config(

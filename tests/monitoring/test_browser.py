@@ -82,7 +82,7 @@ def test_a_run_from_before_its_start_to_its_learners_death(browser, pipeline, tm
         page.get_by_role("link", name="Overview").click()
         expect(page.locator("#phase")).to_have_text("silent")
         expect(page.locator("#notices")).to_contain_text("it was killed")
-        assert page.locator(".worker").count() == 0
+        assert page.locator(".worker").count() == 0 and "so the learner waits" not in page.inner_text("main")
         assert pipeline.status()["phase"] == "running"
         assert json.loads(pipeline.start("status", "run", "--json").finish().stdout)["phase"] == "silent"
 

@@ -79,7 +79,7 @@ function options(chart, width) {
   const bands = [];
   chart.series.forEach(({ label, low, dots }, index) => {
     const stroke = colour(`series-${index % 6}`);
-    const few = (plot) => plot.data[0].length < (dots ? 60 : 3);
+    const few = (plot, own) => plot.data[own].filter((value) => value != null).length < (dots ? 60 : 3);
     series.push({ label, stroke, width: 1.6, value: reading, points: { show: few, size: 6, fill: stroke } });
     if (low) {
       const edge = { class: "edge", stroke: `${stroke}${dots ? "00" : "80"}`, width: 1, points: { show: false } };
@@ -96,14 +96,14 @@ function options(chart, width) {
   const wholeSteps = [0, 1, 2, 3, 4, 5, 6, 7].flatMap((power) => [1, 2, 5].map((each) => each * 10 ** power));
   return {
     width, height: HEIGHT, series, bands,
-    padding: [8, 28, 0, 0],
+    padding: [14, 28, 0, 0],
     scales: {
       x: { time: false, range: () => (zoom ? [zoom.first, zoom.last] : [0, Math.max(lastStep, 1)]) },
       y: { range: (_, low, high) => (low === 0 && high === 0 ? [0, 1] : uPlot.rangeNum(low, high, 0.1, true)) },
     },
     axes: [
       { ...axis, size: 24, space: 60, incrs: wholeSteps, grid: { show: false }, values: (_, all) => all.map(whole) },
-      { ...axis, size: 52, values: (_, all) => all.map(tick) },
+      { ...axis, size: 52, space: 24, values: (_, all) => all.map(tick) },
     ],
     cursor: { sync: { key: "step", setSeries: false }, y: false, drag: { setScale: false, dist: 4 } },
     legend: { markers: { width: 0, fill: (plot, index) => plot.series[index].stroke() } },

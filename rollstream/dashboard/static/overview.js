@@ -22,7 +22,7 @@ const tile = (title, value, ...notes) => el("div.card.tile", el("h2", title), el
 
 function progress({ phase, step, steps, step_s, time }, now) {
   const left = steps > step && step_s && `about ${duration((steps - step) * step_s)} left`;
-  const when = phase === "running" ? left : `last heard ${duration(now - time)} ago`;
+  const when = phase === "running" ? left : `${phase === "silent" ? "last heard" : "ended"} ${duration(now - time)} ago`;
   return tile("Step", [whole(step), steps > 0 && el("small", ` of ${whole(steps)}`)],
     steps > 0 && el("progress", { max: steps, value: step }),
     el("p", [step_s && `${duration(step_s)} a step`, when].filter(Boolean).join(", ") || "no step yet"));
@@ -75,8 +75,8 @@ function pipeline(status) {
   };
   const waiting = (name) => queues[name]?.waiting ?? 0;
   const rate = metrics["perf/trained_tokens_per_s"];
-  const verdict = !bottleneck ? (live ? "The bottleneck shows once the steps have begun." : "")
-    : live ? sentence(bottleneck.text) : `At the last, ${bottleneck.text}.`;
+  const verdict = !bottleneck ? (live ? "The bottleneck shows once the steps have begun." : "No worker is at work.")
+    : live ? sentence(bottleneck.text) : `While it last ran: ${bottleneck.text}.`;
   return [
     el("p.verdict", el("strong", "Pipeline"), verdict),
     live && el("div.flow",
@@ -109,7 +109,7 @@ function workerRow({ host, pid, ready, version, busy, rates, engine }, step) {
 function ledgerBar({ issued, trained, dropped, in_flight }) {
   const parts = [["trained", trained], ["dropped", sum(Object.values(dropped))], ["flight", in_flight]];
   const reasons = Object.entries(dropped).map(([reason, count]) => `${whole(count)} ${reason}`).join(", ");
-  const key = (name, text) => [el(`i.dot.${name}`), text];
+  const key = (name, text) => el("span", el(`i.dot.${name}`), text);
   return el("div.ledger",
     el("p", `${plural(issued, "task")} issued = `, key("trained", `${whole(trained)} trained + `),
       key("dropped", `${whole(parts[1][1])} dropped${reasons && ` (${reasons})`} + `),

@@ -77,7 +77,8 @@ function groupView(group) {
   const longest = Math.max(...completions.map((text) => text.length));
   const message = (role, text) => el("div.message", el("h3", role), el("div.text", marked(text)));
   // Once somebody begins to read, the next step must not take the group away.
-  return el("div", { onpointerdown: () => history.replaceState(null, "", link(group)) },
+  const keep = () => picked() || history.replaceState(null, "", link(group));
+  return el("div", { onpointerdown: keep, onpointermove: keep, onwheel: keep },
     el("div.card.prompt",
       group.prompt.map(({ role, content }) => message(role, content)),
       group.answer != null && message("answer", group.answer)),
