@@ -102,7 +102,7 @@ class Loop:
         self.monitor.record(metrics)
         log.debug("tasks trained", task_ids=trained, origins=[s.group.task.prompt.origin for s in batch])
         shown = {name: metrics[key] for name, key in _SHOWN.items() if key in metrics}
-        log.info("step", step=step, steps=self._planned_steps(), **shown)
+        log.info("step", step=step, steps=self.config.planned_steps(self.data.rows), **shown)
 
     def _metrics(
         self, groups: list[Scored], batch: list[Scored], result: StepResult, waited_s: float
@@ -130,12 +130,6 @@ class Loop:
         if idle:
             log.warning("dynamic sampling found too few groups with signal", found=len(groups) - len(idle))
         return [scored for scored in groups if scored.group.task.id not in idle], idle
-
-    def _planned_steps(self) -> int | None:
-        learner, epochs = self.config.learner, self.config.epochs
-        ends = epochs is not None and not self.config.data.submitted
-        by_data = -(-self.data.rows * (epochs or 0) // learner.groups_per_step) if ends else None
-        return min((steps for steps in (learner.steps, by_data) if steps is not None), default=None)
 
     def _keep_what_is_due(self) -> None:
         learner, version = self.config.learner, self.state.ledger.version

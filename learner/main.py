@@ -103,7 +103,7 @@ class _Learner:
     def _assemble(self) -> None:
         config, state, lease, trainer = self.config, self.state, self.lease, self.trainer
         self.problems, self.roster = Problems(), Roster(lease, config.run.worker_timeout_s)
-        self.monitor = Monitor(lease, state, self.folder, self.roster, self.problems)
+        self.monitor = Monitor(lease, state, self.folder, self.roster, self.problems, self.data.rows)
         self.stack.callback(self.monitor.close)
         self.dispatcher = Dispatcher(lease, state, self.data, self._settings())
         self.publisher = Publisher(lease, config, state.ledger.version, trainer.sampler_tensors(frozen=True))

@@ -30,11 +30,12 @@ _ROLES = {"generator": "generator", "reward": "reward worker"}
 
 class Monitor:
     def __init__(
-        self, lease: Lease, state: State, folder: RunFolder, roster: Roster, problems: Problems
+        self, lease: Lease, state: State, folder: RunFolder, roster: Roster, problems: Problems, rows: int
     ) -> None:
         self._lease, self._state, self._folder = lease, state, folder
         self._roster, self._problems = roster, problems
         self._config = state.ledger.config
+        self._planned_steps = self._config.planned_steps(rows)
         self._began = self._step_began = time.monotonic()
         self._version = self._first_version = state.ledger.version
         self._history = History.read(folder.path / "metrics.jsonl")
@@ -90,7 +91,7 @@ class Monitor:
             "time": time.time(),
             "lease_s": config.run.lease_s,
             "step": ledger.version,
-            "steps": config.learner.steps,
+            "steps": self._planned_steps,
             "step_s": self._history.mean("step_time"),
             "evaluating": self._state.evaluation is not None and not self._state.evaluation.finished,
             "trends": self._history.trends(),

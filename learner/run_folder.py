@@ -3,7 +3,7 @@
 import json
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from common.config import Config, dump_config
 from common.errors import InputError
 from learner.files import write_file
+from learner.lines import lines_backwards
 
 FORMAT = 1
 MAX_SAMPLES_BYTES = 64 * 2**20
@@ -21,24 +22,9 @@ def _line(record: dict[str, Any]) -> bytes:
     return json.dumps(record, allow_nan=False, default=str).encode() + b"\n"
 
 
-def _lines_backwards(path: Path) -> Iterator[tuple[int, bytes]]:
-    """Each line with its offset, last first, without reading the whole file."""
-    with path.open("rb") as file:
-        start, rest = file.seek(0, os.SEEK_END), b""
-        while start or rest:
-            cut = rest.rfind(b"\n", 0, len(rest) - 1) + 1
-            if cut or not start:
-                yield start + cut, rest[cut:]
-                rest = rest[:cut]
-            else:
-                size = min(start, 2**20)
-                start = file.seek(start - size)
-                rest = file.read(size) + rest
-
-
 def _cut_after(path: Path, step: int) -> None:
     """Remove the lines of later steps, and a torn last line."""
-    for offset, line in _lines_backwards(path) if path.exists() else ():
+    for offset, line in lines_backwards(path):
         try:
             if line.endswith(b"\n") and json.loads(line)["step"] <= step:
                 return
@@ -113,7 +99,7 @@ class RunFolder:
         self._append(self._metrics, [metrics])
 
     def amend_last_step(self, metrics: dict[str, float]) -> None:
-        for offset, line in _lines_backwards(self._metrics) if self._metrics.exists() else ():
+        for offset, line in lines_backwards(self._metrics):
             # One write over the old line, padded if need be, so that a kill cannot lose the step.
             amended = _line(json.loads(line) | metrics)
             with self._metrics.open("r+b", buffering=0) as file:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import sys
 from collections import Counter
 from statistics import fmean, median_low
 from typing import Any
@@ -32,9 +31,7 @@ Report = dict[str, Any]
 def check(config: Config, as_json: bool) -> None:
     """Print a report, or raise `InputError` at the first thing that would stop a run."""
     report = examine(config)
-    text = json.dumps(report) if as_json else printable(describe(report))
-    encoding = sys.stdout.encoding or "utf-8"  # which may lack the letters of a row
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    print(json.dumps(report) if as_json else printable(describe(report)))
 
 
 def examine(config: Config) -> Report:

@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that help answers at once."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -221,6 +222,8 @@ def main() -> None:
         "TOKENIZERS_PARALLELISM": "false",
     }.items():
         os.environ.setdefault(variable, value)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack the letters of a row
     configure_logs("rollstream")
     try:
         app(prog_name="rollstream")

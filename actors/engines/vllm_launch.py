@@ -29,7 +29,7 @@ _ENVIRONMENT = {
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # left to itself, every replica pins the same cores
     # Every healthy start and end of vLLM's children gives these.
-    "PYTHONWARNINGS": "ignore:resource_tracker:UserWarning,ignore:`torch.distributed.reduce_op`:FutureWarning",
+    "PYTHONWARNINGS": "ignore:resource_tracker:UserWarning,ignore:`torch.distributed.reduce_op:FutureWarning",
 }
 
 

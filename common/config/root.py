@@ -78,6 +78,12 @@ class Config(Section):
             return 1 if self.learner.steps is None else None
         return self.data.epochs
 
+    def planned_steps(self, rows: int) -> int | None:
+        """When a run over this many rows ends, if no row is skipped. None for a run with no end."""
+        ends = self.epochs is not None and not self.data.submitted
+        by_data = -(-rows * (self.epochs or 0) // self.learner.groups_per_step) if ends else None
+        return min((steps for steps in (self.learner.steps, by_data) if steps is not None), default=None)
+
     @property
     def longest_completion(self) -> int:
         limits = [held_out.max_new_tokens or 0 for held_out in self.data.eval.values()]

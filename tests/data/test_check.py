@@ -1,5 +1,3 @@
-import contextlib
-import io
 import json
 
 import pytest
@@ -65,12 +63,6 @@ def test_a_row_cannot_drive_the_terminal(config, capsys):
     assert "| <s>u:[bold]1+1[/] \\x1b[2J</s>a:" in text
     assert "1 skipped as too_long, such as train.jsonl:4" in text
     assert "such as train.jsonl:1, hold control characters" in text
-
-
-def test_letters_that_the_terminal_lacks_are_spelled_out(config):
-    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)) as out:
-        check(config(rows=[{"question": "café?"}]), as_json=False)
-    assert rb"u:caf\xe9?" in out.buffer.getvalue()
 
 
 def test_a_reward_that_raises_fails_the_check(config):

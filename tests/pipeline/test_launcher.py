@@ -108,6 +108,12 @@ def test_bad_input_ends_with_one_clear_message(pipeline, arguments, expected):
     assert expected in one_message(pipeline.start(*arguments))
 
 
+def test_letters_that_the_terminal_lacks_are_spelled_out(project):
+    (project.folder / "train.jsonl").write_text(json.dumps({"prompt": "1=", "answer": "café"}))
+    ascii_only = "import sys; sys.stdout.reconfigure(encoding='ascii', errors='strict')"
+    assert r"caf\xe9" in project.start("check", "config.yaml", sabotage=ascii_only).finish().stdout
+
+
 def test_a_role_that_cannot_start_ends_the_run_with_its_error(project):
     run = project.start(
         "run", "config.yaml", "rewards.0.use=rewards.py:absent", "generator.replicas=0", forked=False

@@ -127,6 +127,7 @@ def test_an_epoch_trains_each_row_once_with_a_short_last_batch(pipeline):
     pipeline.write_rows("train.jsonl", range(10))
     pipeline.train("learner.steps=null", generators=2)
     assert [m["batch/groups"] for m in pipeline.metrics()] == [4, 4, 2]
+    assert pipeline.status()["steps"] == 3
     assert sorted(int(s["answer"]) for s in pipeline.samples()) == list(range(10))
 
 
