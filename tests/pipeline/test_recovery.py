@@ -3,11 +3,23 @@
 import json
 import shutil
 import signal
+import sys
 
 import pytest
 from safetensors.torch import load_file
 
+from rollstream.children import ROLLSTREAM
 from tests.support.pipeline import read_lines
+
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--nproc-per-node=2",
+    "-m",
+    "rollstream",
+]
 
 # Dies when the journal has this step: the weights exist nowhere but in its memory.
 DIE_AFTER_STEP = """
@@ -193,15 +205,17 @@ def test_kept_models_export_and_branching(pipeline):
     assert json.loads((pipeline.folder / "branch/summary.json").read_text())["steps"] == 1
 
 
-@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
-def test_two_ranks_publish_and_their_run_replays_on_one(pipeline, sharding):
+@pytest.mark.parametrize(
+    ("sharding", "program"), [("ddp", TORCHRUN), ("fsdp", ROLLSTREAM)], ids=["ddp", "fsdp"]
+)
+def test_two_ranks_publish_and_their_run_replays_on_one(pipeline, sharding, program):
     pipeline.configure(
         data={"eval": "test.jsonl"},
         algorithm={"max_staleness": 0},
         learner={"steps": 5, "groups_per_step": 3, "checkpoint_every": 3, "devices": 2, "sharding": sharding},
     )
     pipeline.reward_worker(), pipeline.generator()
-    learner = pipeline.learner(forked=False).finish()
+    learner = pipeline.learner(forked=False, program=program).finish()
     assert learner.events("model loaded")[0]["ranks"] == 2
     assert max(m["sampling/sampling_logp_difference/max"] for m in pipeline.metrics()) < 1e-4
 

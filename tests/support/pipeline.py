@@ -52,7 +52,7 @@ def read_lines(path):
 class Process:
     """A command whose output goes to files."""
 
-    def __init__(self, arguments, folder, name, env, forked, sabotage):
+    def __init__(self, arguments, folder, name, env, forked, sabotage, program):
         self._out, self._err = folder / f"{name}.out", folder / f"{name}.err"
         self._events, self._parsed = [], 0
         with self._out.open("w") as out, self._err.open("w") as err:
@@ -60,7 +60,7 @@ class Process:
                 self.popen = Forked(arguments, folder, env, self._out, self._err, sabotage)
             else:
                 self.popen = subprocess.Popen(
-                    [*ROLLSTREAM, *arguments], cwd=folder, env=env, stdout=out, stderr=err
+                    [*program, *arguments], cwd=folder, env=env, stdout=out, stderr=err
                 )
 
     @property
@@ -144,13 +144,13 @@ class Project:
         self.env["REDIS_URL"] = server.url
         return self
 
-    def start(self, *arguments, forked=True, sabotage=None):
+    def start(self, *arguments, forked=True, sabotage=None, program=ROLLSTREAM):
         inherited = {
             key: value for key, value in os.environ.items() if key not in ("REDIS_URL", "ROLLSTREAM_RUN")
         }
         name = f"{len(self.processes)}-{arguments[0]}"
         process = Process(
-            list(map(str, arguments)), self.folder, name, inherited | self.env, forked, sabotage
+            list(map(str, arguments)), self.folder, name, inherited | self.env, forked, sabotage, program
         )
         self.processes.append(process)
         return process
