@@ -19,6 +19,8 @@ from common.streams import Claim
 
 log = structlog.get_logger()
 
+_MAX_FAILURES = 4
+"""A faulty generator always has room, so it must leave before it has spoiled most tasks."""
 _UNBEGUN = Completion.model_validate(
     {"token_ids": [], "log_probs": [], "loss_mask": [], "spans": [], "finish_reason": "abort"}
 )
@@ -56,7 +58,7 @@ class Generator:
     def __init__(self, member: Member, engine: Engine, weights: HostCopy) -> None:
         self._member, self._engine, self._weights = member, engine, weights
         self._config = member.settings.config
-        self._completions = 0
+        self._completions = self._failures_in_a_row = 0
         self._swapped = asyncio.Condition()
         member.status.update(
             version=weights.version, digest=weights.digest, engine=f"{engine.name} on {engine.device}"
@@ -113,12 +115,19 @@ class Generator:
             )
             return await member.set_aside(claim, "timeout", limit)
         except Exception:
-            return await member.set_aside(claim, "sampling_failed", traceback.format_exc())
+            return await self._fail(claim, traceback.format_exc())
         finally:
             self._completions -= task.group_size
+        self._failures_in_a_row = 0
         member.totals["groups"] += group.finished
         log.debug("task sampled" if group.finished else "task handed back", task_id=task.id)
         return await member.forward(claim, member.keys.rollouts if group.finished else claim.stream, group)
+
+    async def _fail(self, claim: Claim, error: str) -> None:
+        await self._member.set_aside(claim, "sampling_failed", error)
+        self._failures_in_a_row += 1
+        if self._failures_in_a_row >= _MAX_FAILURES:
+            raise RunError(f"This generator failed {_MAX_FAILURES} tasks in a row. The last error:\n{error}")
 
     async def _complete(self, group: Group) -> list[Completion]:
         if not any(len(completion.token_ids) for completion in group.completions):

@@ -6,6 +6,7 @@ import secrets
 import signal
 import socket
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +41,8 @@ class Member:
         self.totals: dict[str, float] = defaultdict(float)
         self.leaving = threading.Event()
         self.run_finished = False
+        self.last_turn = time.monotonic()
+        """When it joined, or last looked for work."""
         self._stamp = stamp
         self._timeout_s = settings.config.run.worker_timeout_s
         streams = [keys.tasks, keys.evaluation_tasks] if role == "generator" else [keys.rollouts]
@@ -54,6 +57,7 @@ class Member:
         log.info("ready", run=self.keys.name)
         async with asyncio.TaskGroup() as jobs:
             while not self.leaving.is_set():
+                self.last_turn = time.monotonic()
                 if (count := room()) < 1:
                     await asyncio.wait(self._jobs, timeout=0.05, return_when=asyncio.FIRST_COMPLETED)
                     continue
@@ -102,6 +106,10 @@ class Member:
                 await asyncio.wait([working], timeout=min(self._timeout_s / 4, 1))
         await asyncio.to_thread(self.connection.call, lambda r: r.hdel(self.keys.workers, self.name))
 
+    def check_finished(self) -> bool:
+        self.run_finished |= bool(self.connection.call(lambda r: r.exists(self.keys.finished)))
+        return self.run_finished
+
     def _status(self, beat: int) -> WorkerStatus:
         return WorkerStatus(
             role=self.role,
@@ -115,12 +123,9 @@ class Member:
 
     def _heartbeat(self, status: WorkerStatus) -> None:
         self._consumer.refresh()
-        finished, stamp = self.connection.call(lambda r: r.mget(self.keys.finished, self.keys.settings_stamp))
+        stamp = self.connection.call(lambda r: r.get(self.keys.settings_stamp))
         live = self.connection.live_run(self.keys.name)
-        if finished:
-            self.run_finished = True
-            self.leaving.set()
-        elif live not in (None, self.keys) or stamp not in (None, self._stamp):
+        if self.check_finished() or live not in (None, self.keys) or stamp not in (None, self._stamp):
             self.leaving.set()
         elif live:
             self.connection.call(lambda r: r.hset(self.keys.workers, self.name, encode(status)))
@@ -161,10 +166,12 @@ class Worker:
         loop.set_default_executor(ThreadPoolExecutor(256))
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._stop)
-        health = asyncio.create_task(_report_health())
+        health = asyncio.create_task(self._report_health())
         try:
-            while member := await self._find_run():
-                await member.stay(work)
+            member = None
+            while member := await self._find_run(member):
+                if not member.run_finished:
+                    await member.stay(work)
                 if member.run_finished:
                     held = ("version", "digest") if "version" in member.status else ()
                     log.info("the run is finished", **{key: member.status[key] for key in held})
@@ -178,17 +185,25 @@ class Worker:
                 self._member.leaving.set()
         raise RunError("Stopped by a signal.")
 
-    async def _find_run(self) -> Member | None:
+    async def _find_run(self, last: Member | None) -> Member | None:
+        """A new membership, or `last` if its run has finished in the meantime."""
         self._member, told = None, False
         while not self._stopped:
             self._member = await asyncio.to_thread(_join, self._connection, self._role, self._run_name)
             if self._member:
                 return None if self._stopped else self._member
+            if last and await asyncio.to_thread(last.check_finished):
+                return last
             if not told:
                 told = True
                 log.info("waiting for the learner", run=self._run_name, redis=self._connection.address)
             await asyncio.sleep(0.2)
         return None
+
+    async def _report_health(self) -> None:
+        while True:
+            report_health(self._member.last_turn if self._member else None)
+            await asyncio.sleep(2)
 
     def _stop(self) -> None:
         self._stopped = True
@@ -197,12 +212,6 @@ class Worker:
         asyncio.get_running_loop().call_later(
             HAND_BACK_S if self._member else 0, self._connection.stop_waiting
         )
-
-
-async def _report_health() -> None:
-    while True:
-        report_health()
-        await asyncio.sleep(2)
 
 
 def _first(error: BaseException) -> BaseException:

@@ -4,12 +4,15 @@ import logging
 import os
 import re
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import structlog
 
+STUCK_AFTER_S = 3600
+"""Longer than any step, checkpoint or engine start."""
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -20,12 +23,12 @@ def printable(text: str) -> str:
 
 def render_for_people(_logger: Any, _level: str, event: Any) -> str:
     fields = dict(event)
-    time, level, role = fields.pop("timestamp", "")[11:19], fields.pop("level", ""), fields.pop("role", "")
+    clock, level, role = fields.pop("timestamp", "")[11:19], fields.pop("level", ""), fields.pop("role", "")
     text, details = fields.pop("event", ""), [fields.pop(key, None) for key in ("traceback", "exception")]
     pairs = [
         f"{key}={f'{value:.4g}' if isinstance(value, float) else value}" for key, value in fields.items()
     ]
-    line = " ".join([time, f"{role:<9}", *([] if level == "info" else [f"{level}:"]), str(text), *pairs])
+    line = " ".join([clock, f"{role:<9}", *([] if level == "info" else [f"{level}:"]), str(text), *pairs])
     return printable("\n".join([line, *(str(detail).rstrip() for detail in details if detail)]))
 
 
@@ -56,7 +59,9 @@ def configure_logs(role: str, write: Callable[[str], None] | None = None) -> Non
     )
 
 
-def report_health() -> None:
-    """Touch the file whose age a container's health check reads."""
+def report_health(last_progress: float | None = None) -> None:
+    """Touch the file whose age a container's health check reads, unless the role has long stood still."""
+    if last_progress is not None and time.monotonic() - last_progress > STUCK_AFTER_S:
+        return
     if path := os.environ.get("ROLLSTREAM_HEALTH_FILE"):
         Path(path).touch()

@@ -65,7 +65,6 @@ class Dispatcher:
         self._settings = encode(settings)
         self._stamp = hashlib.sha256(self._settings).hexdigest().encode()
         self._next_repair = 0.0
-        self.sent_again = 0
 
     def open_run(self) -> None:
         """Let workers join, also if this run had finished and now goes on."""
@@ -149,5 +148,4 @@ class Dispatcher:
         waiting = self._state.waiting()  # read again: a group that arrived meanwhile is not lost
         if groups := [waiting[task_id] for task_id in lost if task_id in waiting]:
             log.info("sending again tasks that Redis does not have", tasks=len(groups))
-            self.sent_again += len(groups)
             self._send(groups)

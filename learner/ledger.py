@@ -100,6 +100,13 @@ class Ledger(Message):
             "in_flight": self.in_flight,
         }
 
+    def longest_sequence(self) -> int:
+        """Prompt and completion, among all that is still to be sampled."""
+        tasks = [group.task for group in self.waiting.values()]
+        prompts = [*(task.prompt for task in tasks), *(prompt for prompt, _ in self.retries), *self.submitted]
+        completion = max([self.config.sampling.max_new_tokens, *(task.max_new_tokens for task in tasks)])
+        return max((len(prompt.token_ids) for prompt in prompts), default=0) + completion
+
     def room(self, running_batch: int | None = None) -> int:
         """Tasks that may be issued now, while a step of `running_batch` groups runs, or none."""
         learner = self.config.learner

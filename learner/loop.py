@@ -51,12 +51,13 @@ class Loop:
     def run(self) -> None:
         try:
             evaluated = self.evaluator.before_training()
+            if self.state.ledger.version:  # the last learner may have died between its step and this
+                self._do_what_is_due()
             self._last_step = time.monotonic()
             while batch := self._wait_for_batch():
                 self._step(batch, evaluated)
                 self.publisher.publish(self.state.ledger.version, self.trainer.sampler_tensors())
-                self._keep_what_is_due()
-                self.evaluator.begin_if_due()
+                self._do_what_is_due()
                 evaluated = {}
             self._checkpoint()
             if after := self.evaluator.after_training():
@@ -131,15 +132,17 @@ class Loop:
             log.warning("dynamic sampling found too few groups with signal", found=len(groups) - len(idle))
         return [scored for scored in groups if scored.group.task.id not in idle], idle
 
-    def _keep_what_is_due(self) -> None:
+    def _do_what_is_due(self) -> None:
         learner, version = self.config.learner, self.state.ledger.version
         if (
             version % learner.checkpoint_every == 0
             or time.monotonic() - self._checkpointed > learner.checkpoint_every_s
         ):
             self._checkpoint()
-        if learner.keep_model_every and version % learner.keep_model_every == 0:
-            self.trainer.save_model(self.folder.models / f"step-{version:08d}")
+        kept = self.folder.models / f"step-{version:08d}"
+        if learner.keep_model_every and version % learner.keep_model_every == 0 and not kept.exists():
+            self.trainer.save_model(kept)
+        self.evaluator.begin_if_due()
 
     def _checkpoint(self) -> None:
         version, self._checkpointed = self.state.ledger.version, time.monotonic()

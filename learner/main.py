@@ -167,7 +167,9 @@ class _Learner:
         log.info("finished", step=self.state.ledger.version, digest=self.publisher.digest)
 
     def _settings(self) -> Settings:
+        # Tasks from before a resume may be longer than today's settings allow.
         wanted = self.config.data.max_prompt_tokens + self.config.longest_completion
+        wanted = max(wanted, self.state.ledger.longest_sequence())
         return Settings(
             config=self.config,
             dtype=self.trainer.policy.dtype,

@@ -22,7 +22,6 @@ from learner.troubles import Trouble, training_troubles
 log = structlog.get_logger()
 
 _REMIND_S = 600
-_STUCK_STEP_S = 3600
 _STUCK_GENERATOR_TIMEOUTS = 4
 _OUTAGE_S = 5
 _ROLES = {"generator": "generator", "reward": "reward worker"}
@@ -36,8 +35,8 @@ class Monitor:
         self._roster, self._problems = roster, problems
         self._config = state.ledger.config
         self._planned_steps = self._config.planned_steps(rows)
-        self._began = self._step_began = time.monotonic()
-        self._version = self._first_version = state.ledger.version
+        self._began = time.monotonic()
+        self._first_version = state.ledger.version
         self._history = History.read(folder.path / "metrics.jsonl")
         self._training_troubles = training_troubles(self._history, self._config)
         self._bottleneck = Bottleneck()
@@ -61,16 +60,13 @@ class Monitor:
             troubles = [replace(each, lasting=False) for each in self._pipeline_troubles(now) if running]
             troubles += self._training_troubles
             status = {"phase": phase, "error": error, **self._progress(), **self._pipeline(running)}
-            if self._state.running_batch is None or self._state.ledger.version != self._version:
-                self._step_began, self._version = now, self._state.ledger.version
         troubles += self._trackers.troubles()
         self._status = status | {"warnings": [asdict(trouble) for trouble in troubles]}
         self._folder.write_json("status.json", self._status, durable=False)
         self._log(troubles, now)
         if running:
             self._trackers.keep_running()
-        if now - self._step_began < _STUCK_STEP_S:
-            report_health()
+        report_health(self._state.last_waited)
 
     def share(self) -> None:
         self._roster.poll()

@@ -15,6 +15,12 @@ from learner.state import State
 
 log = structlog.get_logger()
 
+_ENTRY_IDS = """
+local ids = {}
+for _, entry in ipairs(redis.call('XRANGE', KEYS[1], '-', '+')) do table.insert(ids, entry[1]) end
+return ids
+"""
+
 
 class Receiver:
     def __init__(
@@ -26,9 +32,10 @@ class Receiver:
         self._scoring = self._config.scoring
         # The only reader of this stream, so whatever is pending and not in hand is its own at once.
         self._consumer = Consumer(lease.connection, self._keys, [self._keys.scored], "learner", timeout_s=0)
+        self._inherited = set(lease.connection.script(_ENTRY_IDS, [self._keys.scored]))
+        """What failed before this learner began is tried again, as the user may have mended the cause."""
         self._failures_in_a_row = 0
         self._reward_errors_in_a_row: Counter[str] = Counter()
-        self.duplicates = 0
 
     def receive(self) -> None:
         claims = self._consumer.take(64)
@@ -38,12 +45,16 @@ class Receiver:
             waiting = self._state.waiting() if claims else {}
             events: list[Event] = []
             for claim, message in messages:
-                if isinstance(message, Scored) and message.scoring != self._scoring:
+                inherited = claim.entry in self._inherited and claim.task_id in waiting
+                if isinstance(message, Scored) and (
+                    message.scoring != self._scoring or (inherited and message.scores.errors)
+                ):
                     rescore.append((claim, message.group))
                     continue
-                group = waiting.pop(claim.task_id, None)
-                events += self._take_in(group.task if group else None, message, events)
                 done.append(claim)
+                if not (inherited and isinstance(message, Failure)):  # or else the dispatcher sends it again
+                    group = waiting.pop(claim.task_id, None)
+                    events += self._take_in(group.task if group else None, message, events)
             if events:
                 self._state.commit(*events)
             elif claims:
@@ -65,7 +76,6 @@ class Receiver:
         if isinstance(message, Failure):
             self._problems.set_aside(message)
         if task is None:
-            self.duplicates += isinstance(message, Scored)
             return []
         evaluation = self._state.evaluation if task.held_out else None
         if isinstance(message, Failure):

@@ -63,7 +63,7 @@ def recover(config: Config, trainer: Trainer, journal: Journal, checkpoints: Che
     try:
         ledger = _load_checkpoint(config, trainer, journal, checkpoints)
         start = ledger.version
-        _replay(ledger, trainer, journal)
+        _replay(ledger, trainer, journal, config)
     except DamagedJournal as error:
         raise RunError(f"Cannot resume: {error}. Go on in a new run.dir with run.branch_from.") from None
     log.info("resumed", step=ledger.version, checkpoint=start, replayed_steps=ledger.version - start)
@@ -103,12 +103,17 @@ def _load_checkpoint(config: Config, trainer: Trainer, journal: Journal, checkpo
     return ledger
 
 
-def _replay(ledger: Ledger, trainer: Trainer, journal: Journal) -> None:
-    trainer.configure(ledger.config)
+def _replay(ledger: Ledger, trainer: Trainer, journal: Journal, today: Config) -> None:
+    def configure(then: Config) -> None:
+        # These change only the memory needed, and the run may have moved to a smaller device.
+        memory = today.learner.model_dump(include={"micro_batch_tokens", "gradient_checkpointing"})
+        trainer.configure(then.model_copy(update={"learner": then.learner.model_copy(update=memory)}))
+
+    configure(ledger.config)
     for event in journal.events(since=ledger.version):
         if isinstance(event, Stepped):
             trainer.train([ledger.ready[task_id] for task_id in event.trained], ledger.version)
             report_health()
         elif isinstance(event, Configured):
-            trainer.configure(event.config)
+            configure(event.config)
         ledger.apply(event)

@@ -1,6 +1,7 @@
 """What the learner's threads share, under one lock."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -27,6 +28,8 @@ class State:
         self.running_batch: int | None = None
         self.data_ended = False
         self.stop_requested = False
+        self.last_waited = time.monotonic()
+        """When the main thread was last between two pieces of work."""
         self.closing = threading.Event()
         self._error: BaseException | None = None
         self._threads: list[threading.Thread] = []
@@ -76,6 +79,7 @@ class State:
         """For the main thread: the first result that is not None."""
         with self.changed:
             while True:
+                self.last_waited = time.monotonic()
                 self.raise_error()
                 if self.stop_requested:
                     raise Stopped

@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import structlog
 
@@ -46,6 +47,7 @@ class _Launcher:
         self._children: list[Child] = []
         self._crashes: dict[Child, list[float]] = defaultdict(list)
         self._restart_at: dict[Child, float] = {}
+        self._last_step = -float("inf")
         self._signals = 0
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # `nohup` is honoured
@@ -73,7 +75,12 @@ class _Launcher:
         roles = [(["learner", str(settings)], learner_share), (["reward"], {})]
         for arguments, variables in [*roles, *((["generator"], own) for own in generator_shares)]:
             command = [*ROLLSTREAM, *arguments]
-            self._children.append(Child(arguments[0], command, env | variables, self._display.show))
+            self._children.append(Child(arguments[0], command, env | variables, self._show))
+
+    def _show(self, event: dict[str, Any]) -> None:
+        if (event["role"], event["event"]) == ("learner", "step"):
+            self._last_step = time.monotonic()
+        self._display.show(event)
 
     def supervise(self) -> None:
         while not self._signals:
@@ -108,9 +115,9 @@ class _Launcher:
             raise RunError(f"The {name} could not start. {cause}")
         if child.role == "learner" and child.error:  # it gave up for a reason that a restart would not change
             raise RunError(cause)
-        crashes = self._crashes[child] = [
-            at for at in self._crashes[child] if now - at < _RESTART_WINDOW_S
-        ] + [now]
+        # Only a step forgives a crash, or a loop that is slow enough would never end.
+        forgiven = min(now - _RESTART_WINDOW_S, self._last_step)
+        crashes = self._crashes[child] = [at for at in self._crashes[child] if at > forgiven] + [now]
         if len(crashes) > self._config.run.max_restarts:
             raise RunError(f"The {name} keeps failing ({len(crashes)} times; see run.max_restarts). {cause}")
         self._restart_at[child] = now + (pause := min(0.5 * 2 ** (len(crashes) - 1), 30))

@@ -18,11 +18,12 @@ from common.messages import Completion, TokenIds
 from .batch import Batch, Request
 from .decoder import Decoder
 from .drafts import Draft, token_limit
-from .interface import Engine, EngineStart
+from .interface import HUNG_AFTER_S, Engine, EngineStart
 from .packed_linears import PackedLinears
 from .transformers_model import load_model, read_weights
 
 _MOST_COMPLETIONS = 256
+_CLOSE_S = 10
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}  # of logits, relative to their spread
 
 
@@ -54,6 +55,7 @@ class TransformersEngine:
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._ended: Future[str] = Future()  # why the thread has ended
         self._open: set[Future[Any]] = set()
+        self._turns = 0
         threading.Thread(target=self._work, name="engine", daemon=True).start()
 
     async def sample(
@@ -87,7 +89,8 @@ class TransformersEngine:
 
     async def close(self) -> None:
         self._commands.put(None)
-        await asyncio.to_thread(self._ended.result)
+        with contextlib.suppress(TimeoutError):  # a hung thread ends with the process
+            await asyncio.to_thread(self._ended.result, _CLOSE_S)
 
     async def _between_tokens(self, action: Callable[[], object]) -> None:
         done: Future[object] = Future()
@@ -97,11 +100,19 @@ class TransformersEngine:
 
     async def _wait(self, future: Future[Any]) -> None:
         self._open.add(future)
+        waiting, silent_s, turns = asyncio.wrap_future(future), 0, self._turns
         try:
             if self._ended.done():
                 raise RunError(self._ended.result())
-            await asyncio.wrap_future(future)
+            while not (await asyncio.wait([waiting], timeout=1))[0]:
+                silent_s, turns = silent_s + 1 if turns == self._turns else 0, self._turns
+                if silent_s >= HUNG_AFTER_S:
+                    raise RunError(
+                        f"the transformers engine hangs: it has given nothing for {HUNG_AFTER_S} s"
+                    )
+            waiting.result()
         finally:
+            waiting.cancel()
             self._open.discard(future)
 
     def _work(self) -> None:
@@ -110,6 +121,7 @@ class TransformersEngine:
             with torch.no_grad():
                 while self._obey():
                     self._batch.step()
+                    self._turns += 1
         except Exception as error:
             reason = f"the transformers engine failed: {type(error).__name__}: {error}"
         self._ended.set_result(reason)

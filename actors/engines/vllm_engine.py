@@ -12,11 +12,9 @@ from common.errors import RunError
 from common.messages import Completion, TokenIds
 
 from .drafts import Draft, token_limit
-from .interface import WEIGHTS_FILE, Engine, EngineStart
+from .interface import HUNG_AFTER_S, WEIGHTS_FILE, Engine, EngineStart
 from .vllm_launch import VllmProcess
 
-HUNG_AFTER_S = 600
-"""With no token for this long while requests are open, or a swap this long, the engine counts as dead."""
 _LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this
 
 T = TypeVar("T")

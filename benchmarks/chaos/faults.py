@@ -95,6 +95,17 @@ def _litter(cluster: Cluster, dice: Random) -> None:
         client.rpush(queue, dice.randbytes(40))
 
 
+def _damage_message(cluster: Cluster, dice: Random) -> None:
+    """Garbage under the id of a task that is in flight, which costs that task."""
+    client, keys = cluster.redis.client, cluster.keys
+
+    def damage() -> bool:
+        stream, ids = dice.choice([keys.tasks, keys.rollouts, keys.scored]), client.hkeys(keys.places)
+        return bool(ids and client.xadd(stream, {"task": max(ids), "data": dice.randbytes(40)}))
+
+    cluster.wait(damage, "a task in flight")
+
+
 FAULTS: dict[str, Fault] = {
     **{f"SIGKILL of a {role}": partial(_end, role, signal.SIGKILL) for role in ("learner", "generator")},
     "SIGKILL of a reward worker": partial(_end, "reward", signal.SIGKILL),
@@ -114,4 +125,5 @@ FAULTS: dict[str, Fault] = {
     "a deleted consumer group": _delete_group,
     "cut connections": _cut_connections,
     "garbage on each stream": _litter,
+    "garbage in place of a task": _damage_message,
 }

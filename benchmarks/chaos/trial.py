@@ -61,7 +61,8 @@ def _audit(project: Project, prompts: int) -> dict[str, Any]:
     rows = Counter(int(sample["answer"]) for sample in samples)
 
     assert summary["finished"] and ledger["in_flight"] == 0
-    assert set(taken) == {str(number + 1) for number in range(ledger["issued"])}, "workers saw other ids"
+    issued = {str(number + 1) for number in range(ledger["issued"])}
+    assert set(taken) <= issued and len(issued - set(taken)) <= dropped, "workers saw other ids"
     assert set(trained) <= set(sampled) & set(scored), "a trained task was never sampled or scored"
     assert ledger["trained"] == len(trained) == len(samples), "a task was trained twice"
     assert ledger["issued"] == len(trained) + dropped, "a task is neither trained nor counted"

@@ -24,7 +24,7 @@ class RunConfig(Section):
     branch_from: Location | None = None
     """A checkpoint of another run, whose weights and optimiser this run starts from."""
     max_restarts: int = Field(5, ge=0)
-    """Times within ten minutes that `rollstream run` restarts a crashed role."""
+    """Times that `rollstream run` restarts a crashed role within ten minutes, or with no step between."""
     worker_timeout_s: float = Field(30, ge=1)
     """Silence after which a worker counts as dead and its work goes to another."""
     lease_s: float = Field(15, ge=1)

@@ -133,7 +133,7 @@ class Policy:
         tensors = chain(base, self._exporter.adapter())
         if self._sharded:  # Gathering is a collective, which must not run beside those of the next step.
             self._ranks.meet()
-            return [(name, tensor) for name, tensor in tensors if self.rank == 0]
+            return [(name, tensor.cpu()) for name, tensor in tensors if self.rank == 0]
         return tensors
 
     def save_state(self, folder: Path) -> None:

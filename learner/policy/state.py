@@ -1,5 +1,7 @@
 """What a resume needs of the policy, as whole tensors, so that any number of ranks can load it."""
 
+import errno
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -25,7 +27,8 @@ def writing(folder: Path, ranks: Ranks) -> Iterator[None]:
     try:
         yield
     except SafetensorError as error:
-        raise OSError(f"cannot write to {folder}: {error}") from None
+        code = re.search(r"os error (\d+)", str(error))
+        raise OSError(int(code[1]) if code else errno.EIO, f"cannot write to {folder}: {error}") from None
     finally:
         ranks.meet()
 

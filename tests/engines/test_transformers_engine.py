@@ -1,11 +1,13 @@
 import asyncio
 import contextlib
+import threading
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load, save
 
+from actors.engines import transformers_engine
 from actors.engines.sampler import draw
 from common.errors import InputError, RunError
 from tests.support.engines import Bench, prompt_of
@@ -119,3 +121,12 @@ def test_the_sampler_draws_from_the_softmax_across_blocks():
 def test_temperature_scales_the_logits_and_not_the_log_probs():
     tokens, log_probs = draw(torch.tensor([[2.0, 0.0]] * 8), [0.5] * 8, torch.Generator().manual_seed(0))
     assert log_probs[tokens.index(0)] == pytest.approx(-0.018, abs=1e-3)
+
+
+def test_a_hang_is_fatal(make_bench, monkeypatch):
+    bench, released = make_bench(), threading.Event()
+    monkeypatch.setattr(transformers_engine, "HUNG_AFTER_S", 1)
+    bench.engine._model.register_forward_pre_hook(lambda *_: released.wait() and None)
+    with pytest.raises(RunError, match="hangs"):
+        bench.sample(prompt_of(5))
+    released.set()

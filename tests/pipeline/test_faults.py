@@ -142,12 +142,18 @@ def test_a_task_that_fails_is_issued_once_more_and_then_counted(pipeline, spoil,
     assert {problem["name"] for problem in pipeline.status()["problems"]} == {reason}
 
 
-def test_generators_that_fail_every_task_stop_the_run_with_their_error(pipeline):
+def test_a_generator_that_fails_every_task_leaves_and_enough_failures_stop_the_run(pipeline):
     sabotage = SPOIL_ONE_PROMPT.replace('== "3"', "").format("raise KeyError('no luck')")
-    pipeline.reward_worker(), pipeline.generator(sabotage=sabotage)
-    error = pipeline.learner().finish(1).stderr.partition("\nError: ")[2]
+    pipeline.reward_worker()
+    generator, learner = pipeline.generator(sabotage=sabotage), pipeline.learner("run.max_failures=4")
+    assert "Error: This generator failed 4 tasks in a row" in generator.finish(1).stderr
+    error = learner.finish(1).stderr.partition("\nError: ")[2]
     assert "failed in the generator" in error
     assert "no luck" in error
+
+    pipeline.generator()
+    pipeline.learner("run.max_failures=1").finish()
+    assert pipeline.summary()["abandoned_prompts"] == 0
 
 
 def test_a_generator_whose_engine_dies_exits_with_an_error(pipeline):

@@ -66,17 +66,27 @@ def test_a_killed_launcher_leaves_no_process(project):
     assert wait_for(lambda: len(children) >= 4 and not alive(children), "every process to end", timeout=20)
 
 
-def test_a_reward_that_keeps_failing_ends_the_run_with_its_traceback(pipeline):
+def test_a_reward_that_keeps_failing_ends_the_run_with_its_traceback_until_it_is_mended(pipeline):
     pipeline.configure(rewards=[{"use": "rewards.py:broken"}])
-    pipeline.reward_worker(), pipeline.generator()
+    worker, _ = pipeline.reward_worker(), pipeline.generator()
     error = pipeline.learner().finish(1).stderr.partition("\nError: ")[2]
     assert "The reward 'broken' failed in 16 groups in a row" in error
     assert "ValueError: this reward is broken" in error
     assert all(value is None for sample in pipeline.samples() for value in sample["rewards"]["broken"])
 
+    # Redis still holds failed groups, which must not stop the run again once the reward is mended.
+    worker.kill()
+    with (pipeline.folder / "rewards.py").open("a") as file:
+        file.write("broken = sevens")
+    pipeline.reward_worker()
+    pipeline.learner("run.max_failures=1").finish()
 
-def test_a_role_that_keeps_dying_ends_the_run_by_name(project):
-    run = project.start("run", "config.yaml", "run.max_restarts=1", "generator.replicas=0", forked=False)
+
+def test_a_role_that_keeps_dying_ends_the_run_by_name_however_slowly(project):
+    project.configure(run={"max_restarts": 1}, generator={"replicas": 0})
+    run = project.start(
+        "run", "config.yaml", sabotage="from rollstream import launcher; launcher._RESTART_WINDOW_S = 0"
+    )
     for readies in (2, 3):
         run.wait_for_event("ready", readies)
         next(child for child in family(run) if child.cmdline()[-1] == "reward").kill()

@@ -6,6 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from common.keys import Keys
+from learner.publisher import HISTORY
 from tests.support.models import make_tiny_model
 
 ENGINES = ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)]
@@ -46,7 +48,7 @@ def reward_rose(metrics):
     return fmean(m["reward"] for m in metrics[-5:]) > fmean(m["reward"] for m in metrics[:5]) + 0.3
 
 
-def test_reward_rises_and_the_run_folder_is_complete(pipeline):
+def test_reward_rises_and_the_run_folder_is_complete(pipeline, redis_server):
     pipeline.train("learner.steps=40")
     metrics, samples = pipeline.metrics(), pipeline.samples()
     assert reward_rose(metrics)
@@ -59,6 +61,12 @@ def test_reward_rises_and_the_run_folder_is_complete(pipeline):
     tokenizer = AutoTokenizer.from_pretrained(pipeline.run_dir / "model")
     logits = model(torch.tensor([tokenizer.encode("5=")])).logits
     assert tokenizer.decode(logits[0, -1].argmax()) == "7"
+
+    # Nothing is left in Redis for each task or step.
+    client, keys = redis_server.client, Keys("default", pipeline.run_id())
+    assert [*map(client.xlen, keys.streams), client.hlen(keys.places)] == [0] * 5
+    assert client.dbsize() < 15
+    assert client.hlen(keys.weights("differences")) <= HISTORY
 
 
 def test_reward_does_not_rise_when_labels_advance_but_weights_do_not(pipeline):
@@ -94,6 +102,11 @@ def test_on_policy_sampler_and_learner_agree_after_large_updates(pipeline, tmp_p
     metrics = pipeline.metrics()
     assert metrics[-1]["kl"] > 0.005, "the policy hardly moved"
     assert max(m[GAP] for m in metrics) < 1e-4
+    # Random bytes do not survive decoding, so encoding the text again would give other tokens.
+    first = [sample for sample in pipeline.samples() if sample["step"] == 1]
+    sampled = sum(sum(sample["lengths"]) for sample in first)
+    encoded_again = sum(len(text.encode()) for sample in first for text in sample["completions"])
+    assert metrics[0]["batch/trained_tokens_per_step"] == sampled < encoded_again
     assert {m["sample/staleness_max"] for m in metrics} == {0}
     assert all(versions == [s["step"] - 1] for s in pipeline.samples() for versions in s["versions"])
 

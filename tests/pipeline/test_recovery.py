@@ -8,6 +8,7 @@ import sys
 import pytest
 from safetensors.torch import load_file
 
+from common.keys import Keys
 from rollstream.children import ROLLSTREAM
 from tests.support.pipeline import read_lines
 
@@ -225,3 +226,38 @@ def test_two_ranks_publish_and_their_run_replays_on_one(pipeline, sharding, prog
     assert pipeline.learner("learner.devices=1").finish().events("resumed")[0]["replayed_steps"] == 2
     one = load_file(pipeline.run_dir / "model/model.safetensors")
     assert max((one[name] - two[name]).abs().max() for name in two) < 1e-4
+
+
+def test_a_resume_with_lower_limits_finishes_what_the_dead_learner_left(pipeline, redis_server):
+    pipeline.write_rows("train.jsonl", [10**20 + n if n < 20 else n for n in range(40)])
+    pipeline.configure(data={"shuffle": False}, learner={"steps": 7, "keep_model_every": 2})
+    pipeline.reward_worker()
+    generator = pipeline.generator()
+    die_after(pipeline, 2)
+    generator.kill()
+    redis_server.client.flushall()
+
+    small_device = """
+from learner.policy import Policy
+run = Policy._run
+Policy._run = lambda self, *args: run(self, *args) if self._settings.micro_batch_tokens <= 64 else 1 / 0
+"""
+    pipeline.generator()
+    lower = ["data.max_prompt_tokens=8", "sampling.max_new_tokens=2", "learner.micro_batch_tokens=64"]
+    pipeline.learner(*lower, sabotage=small_device).finish()
+    assert pipeline.summary()["ledger"] == {"issued": 28, "trained": 28, "dropped": {}, "in_flight": 0}
+    longest = [max(sample["lengths"]) for sample in pipeline.samples() if int(sample["task_id"]) <= 20]
+    assert set(longest) == {8}, "a task keeps the length that it was issued with"
+    assert sorted(path.name[-1] for path in (pipeline.run_dir / "models").iterdir()) == ["2", "4", "6"]
+
+
+def test_a_worker_notices_a_finish_that_it_was_not_there_for(pipeline, redis_server):
+    learner, worker = pipeline.learner(), pipeline.reward_worker()
+    worker.wait_for_event("ready")
+    learner.kill()
+    keys = Keys("default", pipeline.run_id())
+    redis_server.client.delete(keys.lease, keys.settings)
+    redis_server.client.set(keys.settings_stamp, "changed")
+    worker.wait_for(lambda: worker.events()[-1]["event"] == "waiting for the learner")
+    redis_server.client.set(keys.finished, 1)
+    worker.finish()
