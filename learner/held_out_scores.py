@@ -72,6 +72,8 @@ def held_out_scores(groups: Sequence[Scored], rewards: dict[str, float], config:
     }
     if config.rewards:
         scores["unscored_prompts"] = len(groups) - len(rewards)
+        failed = [{i for error in scored.scores.errors for i in error.completions} for scored in groups]
+        scores["reward_error_ratio"] = sum(map(len, failed)) / len(completions)
     if values := list(rewards.values()):
         scores |= _with_interval("reward", fmean(values), bootstrap_interval(values))
     for name in sorted({name for scored in groups for name in scored.scores.rewards}):

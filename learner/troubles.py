@@ -25,7 +25,8 @@ class Trouble:
 
 
 def training_troubles(history: History, config: Config) -> list[Trouble]:
-    rules = (_constant_reward, _truncated, _no_signal, _entropy_collapse, _gap_growing, _too_stale)
+    of_rewards = (_constant_reward, _failing_reward, _no_signal)
+    rules = (*of_rewards, _truncated, _entropy_collapse, _gap_growing, _too_stale)
     return [trouble for rule in rules for trouble in rule(history, config)]
 
 
@@ -44,6 +45,21 @@ def _constant_reward(history: History, config: Config) -> Iterator[Trouble]:
             "; ".join(found),
             "Read some samples, and try the reward with `rollstream score`. If it works, the task is too "
             "hard or too easy for this model.",
+        )
+
+
+def _failing_reward(history: History, config: Config) -> Iterator[Trouble]:
+    if not (lines := history.last(_SOME_STEPS)):
+        return
+    groups = lines[-1]["ledger/trained"] - lines[0]["ledger/trained"]
+    counts = {reward.label: f"reward_errors/{reward.label}" for reward in config.rewards}
+    errors = {name: lines[-1].get(key, 0) - lines[0].get(key, 0) for name, key in counts.items()}
+    if failing := [f"'{name}' in {count:.0f}" for name, count in errors.items() if count > 0.1 * groups]:
+        yield Trouble(
+            "failing_reward",
+            f"a reward often fails, which leaves completions unscored: {', '.join(failing)} of the last "
+            f"{groups:.0f} groups",
+            "Read its traceback in the log or on the dashboard, and make it return a number for such text.",
         )
 
 
@@ -66,7 +82,7 @@ def _mostly(history: History, key: str, limits: dict[int, float]) -> str | None:
 
 
 def _truncated(history: History, config: Config) -> Iterator[Trouble]:
-    if share := _mostly(history, "completions/clipped_ratio", _MOST):
+    if share := _mostly(history, "completions/clipped_ratio", _MOST | {_SOME_STEPS: 0.85}):
         yield Trouble(
             "truncated",
             f"most completions are truncated at {config.sampling.max_new_tokens} tokens ({share})",

@@ -72,8 +72,16 @@ def held_out_lines(config: Config, evaluations: dict[str, dict[str, float]]) -> 
         lines += _table(
             [[f"Held out: {name} ({columns[-1].get('prompts', 0):.0f} prompts)", *evaluations], *rows]
         )
-        if failed := columns[-1].get("failed_prompts", 0) + columns[-1].get("unscored_prompts", 0):
-            lines.append(f"  {failed:.0f} prompts failed or were not scored, and are left out.")
+        for label, column in zip(evaluations, columns, strict=True):
+            if failed := column.get("failed_prompts", 0) + column.get("unscored_prompts", 0):
+                lines.append(
+                    f"  Warning ({label}): {failed:.0f} prompts failed or had no score, and are left out."
+                )
+            if share := column.get("reward_error_ratio"):
+                lines.append(
+                    f"  Warning ({label}): a reward failed on {100 * share:.3g}% of the completions. "
+                    "If it fails mostly on wrong ones, this column is too high."
+                )
         if "reward_change" in columns[-1]:
             lines.append(
                 f"  Change in reward, prompt by prompt: {_figure(columns[-1], 'reward_change', '+')}"

@@ -80,6 +80,8 @@ def blocks(text: str, tags: list[str]) -> list[str] | None:
 def references(sample: Sample) -> list[str]:
     """The row's acceptable answers as text: one, several if it holds a list, or none."""
     answers = sample.answer if isinstance(sample.answer, list) else [sample.answer]
+    # pandas stores whole numbers as floats as soon as their column has a gap.
+    answers = [int(a) if isinstance(a, float) and a.is_integer() and abs(a) < 2**53 else a for a in answers]
     return [str(answer) for answer in answers if answer is not None and str(answer).strip()]
 
 

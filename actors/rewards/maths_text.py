@@ -13,15 +13,17 @@ from .base import last_block
 _LONGEST_NUMBER = 10_000
 _DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})++(?!\d)|\d++)(?:\.\d++)?|\.\d++)(?:[eE][-+]?\d++)?"
 _FRACTION = r"\\[dt]?frac ?(?:\{-?\d++\}|\d) ?(?:\{\d++\}|\d)"
+_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALE = "|".join(_SCALES)
 _NUMBER = (
     rf"(?:-(?:\\?[$€£])?)?(?:(?:\d++ ?)?{_FRACTION}|(?:\d++ (?=\d++/\d))?{_DECIMAL}(?:/{_DECIMAL})?)"
-    r"(?:\^\{?-?\d++\}?)*+(?: ?\\?%)?"
+    rf"(?:\^\{{?-?\d++\}}?)*+(?::\d\d\b)?+(?: ?\\?%| (?:{_SCALE})\b| ?[ap]m\b)?+"
 )
 # Not an exponent or part of a name; and the dash in "7-5" is no sign.
 _IN_PROSE = re.compile(rf"(?<![\da-zA-Z^_])(?<!\^\{{)(?<![)}}](?=-))(?<!\.(?=\.)){_NUMBER}")
 _LEADING = re.compile(
     rf"[\s*:]{{0,9}}(?:[a-z] ?= ?)?(?:[-+*/×÷()$\d., ]{{1,80}}= ?){{0,9}}(?:\\?[$€£])?({_NUMBER})"
-    rf"((?:,? or |, )\$?{_NUMBER}(?= ?(?:[.,\n]|or|$)))?(?![\w\\^])"
+    rf"(,? or \$?{_NUMBER}|,? \$?{_NUMBER}(?= ?(?:[.,\n\d]|or|$)))?+(?![\w\\^]| ?[-+*×÷] ?\$?\d)"
 )
 _LATEX = re.compile(
     r"\$\$([^$]{1,500}+)\$\$|(?<!\\)\$((?:\\\$|[^$\n]){1,500}+)\$(?!\d)"
@@ -37,7 +39,7 @@ _DECORATION = re.compile(r"\\?[$€£]|\^ ?\{?\\circ\}?|°|\\[!,;()\[\]]|^\*\*|\
 _UNIT = r"(?: (?!(?:pi|or)\b)[a-zA-Z]{2,}+(?:/[a-z]++)?(?:\^\{?[23]\}?)?){0,3}"
 _PLAIN = re.compile(
     rf"([-+]?) ?(?:(\d++) ?(?=\\|\d++/))?(?:\\[dt]?frac ?(\{{-?\d++\}}|\d) ?(\{{\d++\}}|\d)"
-    rf"|({_DECIMAL})(?: ?/ ?({_DECIMAL}))?)( ?\\?%)?{_UNIT}"
+    rf"|({_DECIMAL})(?: ?/ ?({_DECIMAL}))?)( ?\\?%)?(?: ({_SCALE})\b)?(?: ?([ap]m)\b)?{_UNIT}"
 )
 
 
@@ -46,6 +48,7 @@ class Number(NamedTuple):
     percent: bool
     rounded: bool
     """It has six decimals or more, so it may stand for a number that no decimal spells."""
+    half_of_day: str | None
 
 
 def plain_number(text: str) -> Number | None:
@@ -56,7 +59,7 @@ def plain_number(text: str) -> Number | None:
     match = _PLAIN.fullmatch(" ".join(text.replace("\\ ", " ").split()))
     if not match or re.search(r"\d[eE][-+]?\d{4}", text):
         return None
-    sign, whole, top, bottom, decimal, divisor, percent = match.groups()
+    sign, whole, top, bottom, decimal, divisor, percent, scale, half_of_day = match.groups()
     if whole and not (top or divisor):
         return None
     numerator, denominator, integer = (
@@ -65,12 +68,14 @@ def plain_number(text: str) -> Number | None:
     )
     if not denominator:
         return None
-    value = (integer + numerator / denominator) * (-1 if sign == "-" else 1)
-    return Number(value, bool(percent), bool(re.search(r"\.\d{6}", text)))
+    value = (integer + numerator / denominator) * (-1 if sign == "-" else 1) * _SCALES.get(scale, 1)
+    return Number(value, bool(percent), bool(re.search(r"\.\d{6}", text)), half_of_day)
 
 
 def same_number(a: Number, b: Number) -> bool:
     """50% matches both 50 and 0.5, since references leave the sign out in both ways."""
+    if {a.half_of_day, b.half_of_day} == {"am", "pm"}:
+        return False
     pairs = [(a.value, b.value)]
     if a.percent != b.percent:
         pairs.append((a.value / 100, b.value) if a.percent else (a.value, b.value / 100))
@@ -152,7 +157,7 @@ def _leading(line: str, numeric: bool) -> str | None:
     if not _WORD.search(_STYLE.sub("", sentence)) and (not numeric or re.search(r"[\\√π]|sqrt", sentence)):
         return _bare(sentence) or None
     match = _LEADING.match(line)
-    return match[1] + (match[2] or "") if match else None
+    return match[1] + re.sub(r"^ (?!or)", ", ", match[2] or "") if match else None
 
 
 def _last_box(text: str) -> str | None:

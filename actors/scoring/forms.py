@@ -98,7 +98,7 @@ class Verl(_ByKeyword):
         sample = samples[0]
         extra_info = sample.columns.get("extra_info", sample.columns)
         offered = {
-            **{name: value for name, value in sample.columns.items() if name in self.names},
+            **{name: value for name, value in sample.columns.items() if name in self.required},
             "data_source": sample.columns.get("data_source"),
             "solution_str": sample.text,
             "ground_truth": sample.answer,

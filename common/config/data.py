@@ -24,7 +24,7 @@ class Layout(Section):
     system_prompt: str | None = None
     """Goes before each prompt that has no system message of its own."""
     chat: bool | None = None
-    """Whether text becomes a user message in the chat template. Default: where the model has a template."""
+    """Whether text takes the chat template. Default: if there is one. `true` gives rewards messages."""
     tools: list[dict[str, Any]] | None = None
     """JSON schemas of tools, for the chat template. A row's own `tools` column goes first."""
     chat_template_options: Options | None = None

@@ -7,7 +7,13 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
 
-_SECRET = re.compile(r"(^|_)(api_?key|password|secret|authorization)$|^((hf|auth|access|api)_)?token$", re.I)
+_SERVICES = "hf|hub|auth|access|api|bearer|secret|private|wandb|github|openai|anthropic|azure|aws"
+_SECRET = re.compile(
+    rf"(^|[_-])(apikey|passw(or)?d|secret|authorization|({_SERVICES})[_-](key|token))$|^token$", re.I
+)
+_SECRET_IN_URL = re.compile(
+    r"^[\w+]+://([^/\s]*:[^/\s]*@|\S*[?&][\w-]*(key|token|secret|sig|password)=)", re.I
+)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|parquet|csv|tsv|txt|gz|xlsx?)$", re.I)
 
@@ -83,13 +89,14 @@ def _function(value: Any, info: ValidationInfo) -> Any:
 
 def _without_secrets(options: dict[str, Any]) -> dict[str, Any]:
     for key, value in options.items():
-        if _SECRET.search(str(key)) and isinstance(value, str):
-            raise ValueError(
-                f"'{key}' looks like a secret, and settings are copied to Redis and the run folder; "
-                "put it in an environment variable instead"
-            )
-        if isinstance(value, dict):
-            _without_secrets(value)
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, dict):
+                _without_secrets(item)
+            elif isinstance(item, str) and (_SECRET.search(str(key)) or _SECRET_IN_URL.search(item)):
+                raise ValueError(
+                    f"'{key}' looks like a secret, and settings are copied to Redis and the run folder; "
+                    "put it in an environment variable instead"
+                )
     return options
 
 

@@ -11,7 +11,7 @@ class Gate(Section):
     reward: str
     """The reward that opens the gate."""
     at_least: float = 1.0
-    """Below this raw value of that reward, the gated one is at most 0."""
+    """Below this raw value of that reward, a positive value of the gated one becomes 0. A penalty stays."""
 
 
 class RewardConfig(Section):

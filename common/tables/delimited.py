@@ -5,6 +5,7 @@ Bytes are split as Latin-1, which cannot fail, and a row is decoded only when it
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import structlog
 
 from ..errors import InputError
 from .blocks import BlockTable, Store
-from .names import fold
+from .names import PLURAL_NAMES, fold
 from .table import MAX_ROW_BYTES, BrokenRow, Row, too_large
 from .text import Text
 
@@ -52,17 +53,18 @@ def _width(cells: list[str]) -> int:
 class _Header:
     separator: str
     cells: list[str]
-    rows_above: int
+    above: list[list[str]]
     last_line: int
 
 
 def _names_a_column(cells: list[str], rows: list[list[str]], expected: Collection[str]) -> bool:
     """A word that comes again in its column is a value, such as the label `question`."""
-    return any(
-        fold(cell.encode("latin-1").decode(errors="replace")) in expected
-        and not any(row[place : place + 1] == [cell] and row != cells for row in rows)
+    names = [
+        fold(cell.encode("latin-1").decode(errors="replace"))
         for place, cell in enumerate(cells)
-    )
+        if not any(row[place : place + 1] == [cell] and row != cells for row in rows)
+    ]
+    return any(name in expected for name in names) or sum(name in PLURAL_NAMES for name in names) > 1
 
 
 def _find_header(head: bytes, separators: str, expected: Collection[str]) -> _Header | None:
@@ -80,7 +82,7 @@ def _find_header(head: bytes, separators: str, expected: Collection[str]) -> _He
             fitting = sum(_width(row) <= width <= len(row) for row in below) / max(len(below), 1)
             rank = (named, width > 1, full, -above if named else 0, fitting > 0.5, -above, fitting, width)
             if best is None or rank > best[0]:
-                best = rank, _Header(separator, cells[:width], above, last_line)
+                best = rank, _Header(separator, cells[:width], rows[:above], last_line)
     return best[1] if best else None
 
 
@@ -101,8 +103,11 @@ class Delimited(BlockTable):
         self._names = [name.strip() or f"column {number}" for number, name in names]
         if twice := [name for name, count in Counter(self._names).items() if count > 1]:
             raise InputError(f"{origin}: two columns are called {twice[0]!r:.60}; rename one")
-        if header.rows_above:
-            log.info("rows above the header left out", file=self.name, rows=header.rows_above)
+        if header.above:
+            # A title is narrower than the table. A row as wide may be the real header, or data.
+            doubtful = any(_width(row) >= len(self._names) for row in header.above)
+            say = log.warning if doubtful else log.info
+            say("rows above the header left out", file=self.name, rows=len(header.above), header=self._names)
 
     def _scan(self, header_line: int) -> None:
         offset, line, pending, tried = self._text.start, header_line + 1, b"", 0
@@ -164,9 +169,17 @@ class Delimited(BlockTable):
                 f"{origin}: the header has {columns} cells and this row has {len(cells)}; "
                 f"a cell that holds {self._separator!r} or a line break must be in quotes"
             )
+        if self._separator == "\t" and any(_swallows_rows(cell, columns) for cell in cells):
+            raise BrokenRow(f'{origin}: a cell that starts with " runs on into other rows; remove that quote')
         if cells[:columns] == self._names:
             raise BrokenRow(f"{origin}: the header appears again; remove it, or give the files as a glob")
         return origin, dict(zip(self._names, cells, strict=False))
+
+
+def _swallows_rows(cell: str, columns: int) -> bool:
+    """Each line break in it comes with a whole row's tabs. Those that indent code do not count."""
+    breaks = cell.count("\n")
+    return columns > 1 and 0 < breaks * (columns - 1) == len(re.findall(r"(?<=[^\n\t])\t", cell))
 
 
 def _follows_quoting_rules(head: bytes) -> bool:

@@ -18,7 +18,9 @@ ANSWER_NAMES = (
 HEADER_NAMES = frozenset(
     (*PROMPT_NAMES[0], *PROMPT_NAMES[1], *ANSWER_NAMES[1], "solution", "completion", "text", "label")
 )
-"""What marks a row as the header. Plurals do not, since a title may well be `Questions`."""
+"""What marks a row as the header."""
+PLURAL_NAMES = ("prompts", "questions", "problems", "answers", "solutions")
+"""These do so only in pairs, since a title may well be `Questions`."""
 
 
 def fold(name: str) -> str:

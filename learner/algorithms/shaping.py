@@ -44,7 +44,7 @@ def weighted_sum(rewards: dict[str, Tensor], weights: dict[str, float], size: in
 def shape(scored: Scored, config: Config) -> Rewards:
     algorithm, weights, completions = config.algorithm, config.reward_weights, scored.group.completions
     size = len(completions)
-    raw = {name: _unscored(size) for name in weights} | _raw(scored)
+    raw = {name: _unscored(size) for name in weights} | _raw(scored, config)
     shaped = {}
     for reward in config.rewards:
         for name in (name for name, weight in reward.weights.items() if weight):
@@ -71,8 +71,15 @@ def shape(scored: Scored, config: Config) -> Rewards:
     return Rewards(raw, raw_total, shaped, total)
 
 
-def _raw(scored: Scored) -> dict[str, Tensor]:
-    failed = {index for error in scored.scores.errors for index in error.completions}
+def _failed_completions(scored: Scored, config: Config) -> set[int]:
+    """Those that a reward error leaves wholly unscored. A reward that is only reported spoils no other."""
+    gates = {reward.gate.reward.partition("/")[0] for reward in config.rewards if reward.gate}
+    reported = {reward.label for reward in config.rewards if not any(reward.weights.values())} - gates
+    return {i for error in scored.scores.errors if error.reward not in reported for i in error.completions}
+
+
+def _raw(scored: Scored, config: Config) -> dict[str, Tensor]:
+    failed = _failed_completions(scored, config)
     return {
         name: torch.tensor(
             [torch.nan if value is None or i in failed else value for i, value in enumerate(values)],

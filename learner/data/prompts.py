@@ -18,7 +18,10 @@ from .columns import Columns, as_text, fill, find_key, get, parse_nested
 log = structlog.get_logger()
 
 _CHARACTERS_PER_TOKEN = 128  # far above any real text, so that a huge row is not tokenised just to be skipped
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+_ROLES = {"human": "user", "prompter": "user"} | dict.fromkeys(
+    ("gpt", "chatgpt", "model", "bot", "chatbot", "ai", "bard", "bing"), "assistant"
+)
+_ASKING_ROLES = {"user", "system", "developer", "tool", "function", "ipython", "observation", "environment"}
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _OUR_OPTIONS = {
     *("tokenize", "add_generation_prompt", "continue_final_message", "tools", "conversation", "messages"),
@@ -70,6 +73,7 @@ class PromptMaker:
         self._special = tuple(
             token.content for token in tokenizer.added_tokens_decoder.values() if token.special
         )
+        self._turn_ends = tuple(tokenizer.decode([stop]) for stop in info.stop_ids)
         self._tools_checked = False
         if layout.tools and not self._shows(layout.tools):
             raise InputError(
@@ -100,13 +104,15 @@ class PromptMaker:
             raise Unusable(
                 "template_error", "the text is templated already, so data.system_prompt has no place"
             )
+        if rendered and str(content).rstrip().endswith(self._turn_ends):
+            raise Unusable("template_error", "the templated text ends with a whole turn, such as the reply")
         tools = self._tools(row, origin)
         text = self._render(messages, tools) if self._chat and not rendered else _plain(messages)
 
         prompt_key = columns.prompt and find_key(row, columns.prompt)
         return Prompt(
             token_ids=self._encode(text),
-            content=content if isinstance(content, str) else messages,
+            content=content if isinstance(content, str) and not self.layout.chat else messages,
             answer=answer,
             reference=reference,
             columns={name: value for name, value in row.items() if name != prompt_key},
@@ -199,6 +205,8 @@ def _conversation(turns: list[Any]) -> tuple[Messages, Any]:
         final_turn = final_turn or turn.get("tool_calls") or turn["content"]
     if not any(message["content"].strip() for message in messages):
         raise Unusable("no_prompt", "the messages hold nothing to answer")
+    if (role := messages[-1]["role"]) not in _ASKING_ROLES:
+        raise Unusable("bad_messages", f"the last turn is by {role!r:.40}, and might be the reply itself")
     return messages, final_turn
 
 

@@ -90,7 +90,10 @@ class TrainingData:
     def prepare(self, row: Row, origin: str) -> Prompt:
         """A submitted row, under the same rules as a file's."""
         row, maker = plain_copy(row, origin), self._submitted
+        layout = maker.layout
+        if row.keys() == {"prompt"}:  # a bare prompt has none of the files' column names
+            layout = layout.model_copy(update={"prompt_column": None, "answer_column": None})
         try:
-            return maker.make(row, origin, recognise(maker.layout, [row], origin, maker.needs_reference))
+            return maker.make(row, origin, recognise(layout, [row], origin, maker.needs_reference))
         except Unusable as error:
             raise InputError(f"{origin}: {error}") from None

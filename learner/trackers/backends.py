@@ -56,7 +56,8 @@ class WeightsAndBiases(Backend):
             },
         )
         self.tracker.start()
-        self.tracker.store_init_configuration(self._config.model_dump(mode="json"))
+        private = {"rewards": {"__all__": {"args"}}}  # anything may be in them
+        self.tracker.store_init_configuration(self._config.model_dump(mode="json", exclude=private))
         self.tracker.run.define_metric("*", step_metric="step")
 
     def log(self, values: Line, step: int) -> None:

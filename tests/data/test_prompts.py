@@ -177,3 +177,25 @@ def test_a_submitted_row_follows_the_same_rules(tmp_path):
     ]:
         with pytest.raises(InputError, match=f"new:2: .*{message}"):
             data.prepare(row, "new:2")
+
+
+@pytest.mark.parametrize("role", ["bot", "ChatGPT", "AI", "teacher"])
+def test_a_reply_under_any_name_is_not_shown(read, role):
+    turns = [{"from": "human", "value": "2+2="}, {"from": role, "value": "four"}]
+    prompts, skipped = read([{"conversations": turns}, {"conversations": turns[:1]}])
+    assert not any("four" in seen(prompt) for prompt in prompts)
+    assert skipped == ({"bad_messages": 1} if role == "teacher" else {})
+
+
+def test_templated_text_that_holds_its_reply_is_skipped(read):
+    prompts, skipped = read([{"text": "<s>u:2+2=</s>a:four</s>\n"}, {"text": "<s>u:2+2=</s>a:"}])
+    assert (len(prompts), skipped) == (1, {"template_error": 1})
+
+
+def test_chat_true_gives_rewards_messages(first):
+    assert first({"prompt": "2+2="}, chat=True).content == [user("2+2=")]
+
+
+def test_a_bare_prompt_can_be_submitted_whatever_the_files_call_their_columns(tmp_path):
+    config = data_config(tmp_path, [{"q": "1+1=", "a": "2"}], prompt_column="q", answer_column="a")
+    assert TrainingData(config, INSTRUCT).prepare({"prompt": "2+2="}, "prompt 1").content == "2+2="

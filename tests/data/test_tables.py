@@ -275,3 +275,16 @@ def test_rows_can_be_piped_in_without_heavy_imports():
     )
     done = subprocess.run([sys.executable, "-c", code], input=LINES.encode(), capture_output=True, check=True)
     assert done.stdout == b"3 set()\n"
+
+
+def test_a_row_of_data_does_not_replace_a_plural_header(save):
+    path = save("a.csv", "Questions,Answers\nOpposite of solution?,problem\nWhat is Au?,gold\n")
+    assert [row["Answers"] for row in rows_of(path)] == ["problem", "gold"]
+
+
+def test_stray_quotes_do_not_merge_the_rows_of_a_joined_tsv(save):
+    path = save("a.tsv", 'question\tanswer\n"To be\tHamlet\nAnd 2?\ttwo\nA nail of 5"\tlong\n')
+    with pytest.raises(InputError, match=r"a\.tsv:2: .* runs on into other rows"):
+        rows_of(path)
+    code = save("b.tsv", 'question\tanswer\n"def f():\n\treturn 1"\t1\n')
+    assert rows_of(code) == [{"question": "def f():\n\treturn 1", "answer": "1"}]

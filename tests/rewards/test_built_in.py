@@ -53,6 +53,7 @@ def test_exact_match():
     loose = {"ignore_case": True, "ignore_punctuation": True}
     assert values("exact_match", loose, texts, answer=["NYC", "New York"]) == [True, True, True, False]
     assert values("exact_match", {}, ["7", "007"], answer="007") == [False, True]
+    assert values("exact_match", {}, ["18", "18.5"], answer=18.0) == [True, False]
     assert values("exact_match", {}, ["None"]) == [None]
 
 

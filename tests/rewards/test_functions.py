@@ -47,12 +47,12 @@ def test_trl_form_gets_columns_messages_and_the_trainers_hooks(tmp_path):
 
 def test_verl_form_returns_numbers_dicts_and_tuples(tmp_path):
     source = """
-    def compute_score(data_source, solution_str, ground_truth, extra_info=None):
-        assert (data_source, ground_truth, extra_info) == ("gsm", "7", {"index": 4})
+    def compute_score(data_source, solution_str, ground_truth, extra_info=None, score=1.0):
+        assert (data_source, ground_truth, extra_info, score) == ("gsm", "7", {"index": 4}, 1.0)
         return eval(solution_str)
     """
     texts = ["True", "{'score': 2, 'acc': True, 'pred': 'x'}", "(3, 0.5)", "float('nan')", "1/0", "'1'", "{}"]
-    columns = {"data_source": "gsm", "extra_info": {"index": 4}}
+    columns = {"data_source": "gsm", "extra_info": {"index": 4}, "score": 0}
     scores = score_one(tmp_path, own(tmp_path, source, "compute_score"), texts, answer="7", columns=columns)
     assert scores.rewards == {
         "compute_score": [1, 2, 3, None, None, None, None],

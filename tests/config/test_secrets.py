@@ -1,0 +1,29 @@
+import pytest
+
+from common.config.rewards import RewardConfig
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"api_key": "s3cret"},
+        {"headers": {"x-api-key": "s3cret"}},
+        {"servers": [{"wandb_token": "s3cret"}]},
+        {"openai_key": "s3cret"},
+        {"database": "postgres://user:s3cret@db/name"},
+        {"url": "https://judge.example/v1?key=s3cret"},
+    ],
+)
+def test_a_secret_among_options_is_refused(args):
+    with pytest.raises(ValueError, match="looks like a secret"):
+        RewardConfig(use="judge", args=args)
+
+
+def test_ordinary_options_are_not_taken_for_secrets():
+    args = {
+        "eos_token": "</s>",
+        "answer_key": "a",
+        "api_key_env": "KEY",
+        "url": "http://host:8000/v1?version=2",
+    }
+    assert RewardConfig(use="judge", args=args).args == args
