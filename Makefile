@@ -18,7 +18,7 @@ run: setup
 
 test:
 	@$(INSTALL) --tests
-	.venv/bin/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 lint: setup
 	.venv/bin/python -m ruff check .
