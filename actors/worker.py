@@ -106,9 +106,8 @@ class Member:
                 await asyncio.wait([working], timeout=min(self._timeout_s / 4, 1))
         await asyncio.to_thread(self.connection.call, lambda r: r.hdel(self.keys.workers, self.name))
 
-    def check_finished(self) -> bool:
+    def check_finished(self) -> None:
         self.run_finished |= bool(self.connection.call(lambda r: r.exists(self.keys.finished)))
-        return self.run_finished
 
     def _status(self, beat: int) -> WorkerStatus:
         return WorkerStatus(
@@ -189,11 +188,13 @@ class Worker:
         """A new membership, or `last` if its run has finished in the meantime."""
         self._member, told = None, False
         while not self._stopped:
-            self._member = await asyncio.to_thread(_join, self._connection, self._role, self._run_name)
-            if self._member:
-                return None if self._stopped else self._member
-            if last and await asyncio.to_thread(last.check_finished):
-                return last
+            if member := await asyncio.to_thread(_join, self._connection, self._role, self._run_name):
+                self._member = member
+                return None if self._stopped else member
+            if last is not None:
+                await asyncio.to_thread(last.check_finished)
+                if last.run_finished:
+                    return last
             if not told:
                 told = True
                 log.info("waiting for the learner", run=self._run_name, redis=self._connection.address)
