@@ -124,7 +124,8 @@ class Member:
         self._consumer.refresh()
         stamp = self.connection.call(lambda r: r.get(self.keys.settings_stamp))
         live = self.connection.live_run(self.keys.name)
-        if self.check_finished() or live not in (None, self.keys) or stamp not in (None, self._stamp):
+        self.check_finished()
+        if self.run_finished or live not in (None, self.keys) or stamp not in (None, self._stamp):
             self.leaving.set()
         elif live:
             self.connection.call(lambda r: r.hset(self.keys.workers, self.name, encode(status)))
