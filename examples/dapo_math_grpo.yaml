@@ -24,6 +24,7 @@ sampling:
 algorithm:
   name: grpo
   loss: ppo
+  updates_per_step: 4  # the clip acts on the later ones
   clip_high: 0.28  # wider above than below, so that rare tokens can rise
   aggregation: token_mean
   dynamic_sampling: true  # replace groups whose completions all earn the same

@@ -58,7 +58,11 @@ class Evaluator:
             if self._state.evaluation:
                 log.warning("evaluation skipped: the last one is still running", step=version)
             else:
-                self._begin(beside_training=True)
+                # JEPO's bound comes from the learner's weights, which must be those that are kept as best.
+                exact = self._config.algorithm.name == "jepo" and self._config.learner.keep_best_model
+                self._begin(beside_training=not exact)
+                if exact:
+                    self._wait()
 
     def _evaluate_now(self, label: str) -> None:
         # No version is published meanwhile, so exactly this one samples every token.

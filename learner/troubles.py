@@ -111,7 +111,7 @@ def _entropy_collapse(history: History, config: Config) -> Iterator[Trouble]:
         yield Trouble(
             "entropy_collapse",
             f"entropy is collapsing, from {median(first):.2g} at the start to {median(last):.2g}",
-            "Unless the task is solved, lower learner.learning_rate, raise algorithm.clip_high, or set "
+            "Unless the task is solved, lower learner.learning_rate, or set "
             "algorithm.entropy_weight or algorithm.kl_weight.",
         )
 

@@ -115,7 +115,8 @@ class Scorer:
         return Sample("", prompt.content, prompt.answer, prompt.columns, prompt_end=end, max_new_tokens=limit)
 
     async def _score(self, samples: list[Sample]) -> Scores:
-        sheet = _Sheet(len(samples))
+        gates = [reward.gate.reward for reward in self._config.rewards if reward.gate]
+        sheet = _Sheet(len(samples), gates)
         calls = [
             (label, indices, runner.call([samples[index] for index in indices]))
             for label, runner in self._runners.items()
@@ -153,8 +154,8 @@ class Scorer:
 class _Sheet:
     """Gathers the results of calls into columns with one place per completion."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, gates: list[str]) -> None:
+        self.size, self._gates = size, gates
         self.rewards: dict[str, list[Any]] = defaultdict(lambda: [None] * size)
         self.extras: dict[str, list[Any]] = defaultdict(lambda: [None] * size)
         self.metrics: dict[str, list[float]] = defaultdict(list)
@@ -168,7 +169,7 @@ class _Sheet:
             self.errors[label, result.error] += indices
             return
         for index, value in zip(indices, result.values, strict=True):
-            if reward and (problem := _lacking(reward, value)):
+            if reward and (problem := _lacking(reward, value, self._gates)):
                 self.errors[label, problem].append(index)
                 continue
             for part, number in value.items():
@@ -190,7 +191,7 @@ class _Sheet:
                 log.warning("extra column left out", reward=label, reason=problem)
 
 
-def _lacking(reward: RewardConfig, value: dict[str, Any]) -> str | None:
+def _lacking(reward: RewardConfig, value: dict[str, Any], gates: list[str]) -> str | None:
     """Why nothing in this value could be trained on. Left alone, a misspelt part would be None for ever."""
     if value == {"": None}:
         return None
@@ -200,4 +201,7 @@ def _lacking(reward: RewardConfig, value: dict[str, Any]) -> str | None:
     for part in reward.parts:
         if isinstance(value.get(part, ""), str):
             return f"the reward's `parts` names '{part}', but it returned only: {given}"
+    for label, _, part in (gate.partition("/") for gate in gates):
+        if label == reward.label and part and isinstance(value.get(part, ""), str):
+            return f"a gate names its part '{part}', but it returned only: {given}"
     return None

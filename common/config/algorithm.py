@@ -234,6 +234,8 @@ def _check_jepo(algorithm: AlgorithmConfig) -> None:
     if algorithm.correction_mode == "none":
         _refuse_changes(algorithm.jepo, ["max_chain_weight"], "the correction is off", "algorithm.jepo")
     if algorithm.jepo.hybrid:
+        if algorithm.loss == "gspo" and algorithm.jepo.loss != "norm_jepo":
+            raise ValueError("GSPO needs a mean over each completion: set algorithm.jepo.loss to norm_jepo")
         return
     reason = "JEPO has its own advantage and loss, and trains on no reward unless jepo.hybrid is set"
     of_rewards = ["advantage", "redistribution", "truncated_reward", "mask_truncated", "dynamic_sampling"]
@@ -265,6 +267,9 @@ def _check_loss(algorithm: AlgorithmConfig) -> None:
     own, mode = _LOSS_SETTINGS[algorithm.loss], algorithm.correction_mode
     others = [name for names in _LOSS_SETTINGS.values() for name in names if name not in own]
     _refuse_changes(algorithm, others, f"algorithm.loss is {algorithm.loss}")
+    if algorithm.loss in ("ppo", "gspo") and algorithm.updates_per_step == 1 and mode != "direct":
+        reason = "the ratio is 1 unless algorithm.updates_per_step is above 1 or the correction is direct"
+        _refuse_changes(algorithm, own, reason)
     if algorithm.loss in ("cispo", "drpo") and mode in _BOUNDS:
         raise ValueError(
             f"{algorithm.loss} takes its ratio against the sampler, so the weight {mode} would correct "

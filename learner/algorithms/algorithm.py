@@ -132,10 +132,11 @@ class Algorithm:
             completion.loss_mask & (completion.finish_reason != "length" or not self._settings.mask_truncated)
             for _, completion in completions
         ]
-        estimates = self._advantages(list(rewards.values()), [int(mask.sum()) for mask in masks])
+        lengths = [int(completion.loss_mask.sum()) for _, completion in completions]
+        estimates = self._advantages(list(rewards.values()), lengths)
         for (g, completion), mask, estimate in zip(completions, masks, estimates, strict=True):
             group, sampler = batch[g].group, torch.from_numpy(completion.log_probs[mask])
-            per_token = estimate.expand(len(sampler))
+            per_token = estimate.expand(len(sampler)) if len(sampler) else estimate.new_zeros(0)
             if self._settings.redistribution == "implicit":
                 per_token = per_token * remaining_share(len(sampler))
             row = Row(group.task.prompt.token_ids, completion.token_ids, mask, group.task.temperature)

@@ -39,6 +39,8 @@ TWO = {"rewards": {"a": 1, "b": 1}, "name": "gdpo", "truncated_reward": "soft"}
         ({"loss": "drpo", "correction": {"mode": "sequence_mask"}}, "correct twice"),
         ({"loss": "cispo", "clip_high": 5}, "clip_high would have no effect"),
         ({"loss": "gspo", "dual_clip": 2}, "dual_clip would have no effect"),
+        ({"clip_high": 0.4}, "the ratio is 1 unless"),
+        ({"name": "jepo", "jepo": {"hybrid": True}, "loss": "gspo"}, "norm_jepo"),
         ({"drpo_delta": 1}, "drpo_delta would have no effect"),
         ({"correction": {"low": 0.5}}, "low would have no effect"),
         ({"correction": {"mode": "none", "high": 3}}, "high would have no effect"),

@@ -131,6 +131,13 @@ def test_masked_tokens_leave_the_denominator_but_their_rewards_count():
     assert result.metrics["batch/trained_tokens_per_step"] == 10
 
 
+def test_masked_rewards_count_under_reward_to_go_too():
+    group = scored([1, 0], [completion([2]), completion([2], truncated=True)])
+    result = make_algorithm(advantage="reward_to_go", mask_truncated=True).train(ToyPolicy(), [group], 0, 0.1)
+    assert result.advantages == [pytest.approx([0.7071, -0.7071], abs=1e-3)]
+    assert result.metrics["batch/trained_tokens_per_step"] == 1
+
+
 def test_rejected_tokens_and_unscored_completions_stay_in_the_denominator():
     uniform = math.log(1 / 12)
     completions = [completion([2], [uniform]), completion([2], [-9.0]), completion([2, 3], [uniform] * 2)]

@@ -72,6 +72,13 @@ def test_a_misspelt_part_is_an_error(tmp_path):
     assert [(e.completions, "only: format" in e.traceback) for e in scores.errors] == [([0, 1], True)]
 
 
+def test_a_gate_on_a_misspelt_part_is_an_error(tmp_path):
+    source = "def reward(solution_str): return {'score': 1, 'format': 1}"
+    rewards = [own(tmp_path, source), {"use": "length", "gate": {"reward": "reward/fromat"}}]
+    [scores] = score_all(tmp_path, rewards, [group_of(["a", "b"])])
+    assert "a gate names its part 'fromat'" in scores.errors[0].traceback
+
+
 def test_factories_classes_and_decorated_functions(tmp_path):
     source = """
     import asyncio, functools
