@@ -9,6 +9,8 @@ import structlog
 
 from actors.engines import start_engine
 from actors.engines.interface import Engine, EngineStart
+from actors.environments.episodes import Episodes, open_episodes
+from actors.environments.host import EpisodeFailed
 from actors.gpu_claim import claim_gpus
 from actors.host_copy import HostCopy
 from actors.scratch import model_folder
@@ -21,9 +23,7 @@ log = structlog.get_logger()
 
 _MAX_FAILURES = 4
 """A faulty generator always has room, so it must leave before it has spoiled most tasks."""
-_UNBEGUN = Completion.model_validate(
-    {"token_ids": [], "log_probs": [], "loss_mask": [], "spans": [], "finish_reason": "abort"}
-)
+_UNBEGUN = Completion.unbegun()
 
 
 async def generate(member: Member) -> None:
@@ -37,11 +37,12 @@ async def generate(member: Member) -> None:
                     return
             assert weights.version is not None
             seed = await asyncio.to_thread(_own_seed, member, weights.version)
-            engine = await start_engine(EngineStart(settings, folder, weights.version, seed))
-            try:
-                await Generator(member, engine, weights).run()
-            finally:
-                await engine.close()
+            async with open_episodes(settings, folder) as episodes:
+                engine = await start_engine(EngineStart(settings, folder, weights.version, seed))
+                try:
+                    await Generator(member, engine, weights, episodes).run()
+                finally:
+                    await engine.close()
         finally:
             weights.close()
 
@@ -55,9 +56,10 @@ def _own_seed(member: Member, version: int) -> int:
 
 
 class Generator:
-    def __init__(self, member: Member, engine: Engine, weights: HostCopy) -> None:
-        self._member, self._engine, self._weights = member, engine, weights
+    def __init__(self, member: Member, engine: Engine, weights: HostCopy, episodes: Episodes | None) -> None:
+        self._member, self._engine, self._weights, self._episodes = member, engine, weights, episodes
         self._config = member.settings.config
+        self._capacity = episodes.use(engine, member.totals) if episodes else engine.capacity
         self._completions = self._failures_in_a_row = 0
         self._swapped = asyncio.Condition()
         member.status.update(
@@ -72,7 +74,7 @@ class Generator:
     def _room(self) -> int:
         # One task per read, so that generators with room take turns.
         wanted = self._completions + self._config.sampling.group_size
-        return int(self._member.busy == 0 or wanted <= self._engine.capacity)
+        return int(self._member.busy == 0 or wanted <= self._capacity)
 
     async def _follow_weights(self) -> None:
         member = self._member
@@ -89,6 +91,8 @@ class Generator:
                 log.debug("weights swapped", version=self._weights.version)
                 await self._wake()
         await self._wake()
+        if self._episodes:
+            self._episodes.interrupt()
         await self._engine.interrupt()
 
     async def _wake(self) -> None:
@@ -114,6 +118,8 @@ class Generator:
                 f"not sampled within generator.task_timeout_s ({self._config.generator.task_timeout_s:g} s)"
             )
             return await member.set_aside(claim, "timeout", limit)
+        except EpisodeFailed as error:
+            return await member.set_aside(claim, "episodes_failed", str(error))
         except Exception:
             return await self._fail(claim, traceback.format_exc())
         finally:
@@ -130,6 +136,8 @@ class Generator:
             raise RunError(f"This generator failed {_MAX_FAILURES} tasks in a row. The last error:\n{error}")
 
     async def _complete(self, group: Group) -> list[Completion]:
+        if self._episodes:
+            return await self._episodes.play(group)
         if not any(len(completion.token_ids) for completion in group.completions):
             return await self._sample(group.task, _UNBEGUN, group.task.group_size)
         continued = await asyncio.gather(*(self._sample(group.task, begun, 1) for begun in group.completions))

@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from .config import Config
+from .config.priorzero import Player
 
 FORMAT = 1
 MAX_MESSAGE_BYTES = 256 * 2**20
@@ -69,6 +70,11 @@ class Prompt(Message):
     origin: str = ""
     """Where the row came from, such as `train.jsonl:12`."""
 
+    def identity(self, *, of_episode: bool) -> bytes:
+        """Equal for rows that pose the same problem. An environment reads the other columns too."""
+        hidden = repr((self.answer, sorted(self.columns.items()))) if of_episode else ""
+        return self.token_ids.tobytes() + hidden.encode()
+
 
 class Task(Message):
     id: str
@@ -81,6 +87,53 @@ class Task(Message):
     held_out: str | None = None
     """The held-out set, for an evaluation task."""
     attempt: int = 0
+    player: Player = "search"
+    """Read only under PriorZero."""
+
+
+class Decision(Message):
+    """What PriorZero's search was given at one turn, and what it found. The lists go by action."""
+
+    prompt: TokenIds
+    actions: list[TokenIds]
+    prior: list[FiniteFloat]
+    visits: list[Annotated[int, Field(ge=0)]]
+    chosen: int
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not 0 <= self.chosen < len(self.actions) == len(self.prior) == len(self.visits):
+            raise ValueError("actions, prior and visits differ in length, or the choice is not among them")
+        if not (self.visits[self.chosen] and all(map(len, [self.prompt, *self.actions]))):
+            raise ValueError("the choice was never visited, or the prompt or an action is empty")
+        return self
+
+
+class Turn(Message):
+    """A reply of the model, and the answer to it. The texts are for rewards and people."""
+
+    reply: str
+    observation: str = ""
+    reward: FiniteFloat = 0.0
+    parts: dict[str, FiniteFloat] = Field(default_factory=dict)
+    """If the environment gave the reward by name: the values that it is the sum of."""
+    tool_calls: int = 0
+    tool_failures: int = 0
+    decision: Decision | None = None
+
+
+Ending = Literal["done", "turn_limit", "token_limit", "time_limit", "failed"]
+
+
+class Episode(Message):
+    prompt: TokenIds
+    """In place of the task's: with the tools and the first observation, which only a generator knows."""
+    observation: str
+    """The first."""
+    turns: list[Turn]
+    ending: Ending
+    error: str = ""
+    """Why it failed. Its completion then has no tokens, and no reward scores it."""
 
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -95,6 +148,11 @@ class Completion(Message):
     """(version, number of tokens), in order."""
     finish_reason: FinishReason
     """`abort` marks an unfinished completion, which another generator may continue."""
+    episode: Episode | None = None
+    """With an environment or tools. The tokens are then those of all turns, with the observations masked.
+
+    Under PriorZero they are those of the actions taken, each of which had a prompt of its own.
+    """
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -106,6 +164,16 @@ class Completion(Message):
         if not (np.isfinite(self.log_probs) & (self.log_probs <= 1e-3)).all():
             raise ValueError("a sampler log-prob is missing, not finite or above 0")
         return self
+
+    @classmethod
+    def unbegun(cls) -> Self:
+        return cls.model_validate(
+            {"token_ids": [], "log_probs": [], "loss_mask": [], "spans": [], "finish_reason": "abort"}
+        )
+
+    def prompt_ids(self, task: Task) -> TokenIds:
+        """The tokens that these follow."""
+        return self.episode.prompt if self.episode else task.prompt.token_ids
 
     def followed_by(self, ending: "Completion") -> "Completion":
         spans = [*self.spans, *ending.spans]

@@ -4,7 +4,13 @@ import secrets
 from collections import Counter, deque
 
 from common.config import Config
+from common.config.priorzero import Player
 from common.messages import Group, Prompt, Scored, Task
+
+
+def _label(name: str | None, player: Player) -> str:
+    """A set's own name stands for the model alone. PriorZero's other players are reported under it."""
+    return str(name) if player == "prior" else f"{name}/{player}"
 
 
 class Evaluation:
@@ -13,13 +19,18 @@ class Evaluation:
     ) -> None:
         self.step = step
         self.waiting: dict[str, Group] = {}
-        self.done: dict[str, list[Scored]] = {name: [] for name in prompts}
+        players: list[Player] = ["prior"]
+        if config.algorithm.name == "priorzero":
+            players += dict.fromkeys(config.algorithm.priorzero.compare)
+        self.done: dict[str, list[Scored]] = {_label(name, each): [] for name in prompts for each in players}
         self.failed: Counter[str] = Counter()
         self._config = config
         self._budget = config.evaluation.max_in_flight
         if beside_training:
             self._budget = min(self._budget, config.learner.groups_per_step)
-        self._todo = deque((name, prompt, 0) for name, rows in prompts.items() for prompt in rows)
+        self._todo = deque(
+            (name, player, prompt, 0) for name, rows in prompts.items() for prompt in rows for player in players
+        )
 
     @property
     def finished(self) -> bool:
@@ -33,7 +44,7 @@ class Evaluation:
             groups.append(group)
         return groups
 
-    def _task(self, name: str, prompt: Prompt, attempt: int, version: int) -> Task:
+    def _task(self, name: str, player: Player, prompt: Prompt, attempt: int, version: int) -> Task:
         own, shared, training = self._config.data.eval[name], self._config.evaluation, self._config.sampling
         return Task(
             id=f"eval-{secrets.token_hex(8)}",
@@ -46,14 +57,16 @@ class Evaluation:
             ),
             held_out=name,
             attempt=attempt,
+            player=player,
         )
 
     def receive(self, scored: Scored) -> None:
-        self.done[str(self.waiting.pop(scored.group.task.id).task.held_out)].append(scored)
+        task = self.waiting.pop(scored.group.task.id).task
+        self.done[_label(task.held_out, task.player)].append(scored)
 
     def drop(self, task_id: str) -> None:
         task = self.waiting.pop(task_id).task
         if task.attempt == 0:
-            self._todo.append((str(task.held_out), task.prompt, 1))
+            self._todo.append((str(task.held_out), task.player, task.prompt, 1))
         else:
-            self.failed[str(task.held_out)] += 1
+            self.failed[_label(task.held_out, task.player)] += 1

@@ -93,7 +93,7 @@ class Evaluator:
         self._keep_if_best(result)
         if label != "during":
             self._state.commit(result)
-        headline = ("reward", "pass@1", "jepo/bound")
+        headline = ("reward", "pass@1", "jepo/bound", "search/reward", "uniform_search/reward")
         shown = {
             f"{name}/{key}": result.metrics[f"eval/{name}/{key}"]
             for name in self._prompts

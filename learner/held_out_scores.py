@@ -12,6 +12,7 @@ import numpy as np
 
 from common.config import Config
 from common.messages import Scored
+from learner.episodes import episode_metrics
 
 _Z_95 = 1.959964
 _RESAMPLES = 2000
@@ -50,10 +51,12 @@ def prompt_rewards(
 ) -> dict[str, float]:
     """Mean reward by a digest of the prompt."""
     return {
-        hashlib.sha256(scored.group.task.prompt.token_ids.tobytes()).hexdigest()[:16]: fmean(values)
-        for scored in groups
-        if (values := _scored(totals(scored)))
-    }
+        _digest(scored): fmean(values) for scored in groups if (values := _scored(totals(scored)))}
+
+
+def _digest(scored: Scored) -> str:
+    of_episode = any(completion.episode for completion in scored.group.completions)
+    return hashlib.sha256(scored.group.task.prompt.identity(of_episode=of_episode)).hexdigest()[:16]
 
 
 def held_out_scores(groups: Sequence[Scored], rewards: dict[str, float], config: Config) -> dict[str, float]:
@@ -62,7 +65,8 @@ def held_out_scores(groups: Sequence[Scored], rewards: dict[str, float], config:
         return scores
     completions = [completion for scored in groups for completion in scored.group.completions]
     versions = [version for completion in completions for version, _ in completion.spans]
-    scores |= {
+    versions = versions or [groups[0].group.task.version]  # an episode may end before its first turn
+    scores |= episode_metrics(groups) | {
         "version_min": min(versions),
         "version_max": max(versions),
         "completions/mean_length": fmean(len(completion.token_ids) for completion in completions),

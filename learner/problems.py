@@ -35,6 +35,9 @@ class Problems:
     def reward_failed(self, task_id: str, error: RewardError) -> None:
         self._add("reward_errors", error.reward, task_id, error.traceback, "a reward failed")
 
+    def episode_failed(self, task_id: str, error: str) -> None:
+        self._add("episode_errors", "environment", task_id, error, "an episode failed")
+
     def _add(self, kind: str, name: str, task_id: str, error: str, event: str) -> None:
         key = f"{kind}/{name}"
         self.counts[key] += 1

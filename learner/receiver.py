@@ -8,6 +8,7 @@ from common.errors import RunError
 from common.messages import BadMessage, Failure, Scored, Task, decode
 from common.streams import GROUP, Claim, Consumer
 from learner.algorithms import Algorithm
+from learner.episodes import episode_fault, episodes_of
 from learner.lease import Command, Lease
 from learner.ledger import Arrived, Dropped, Event, Filtered
 from learner.problems import Problems
@@ -85,6 +86,9 @@ class Receiver:
                 return []
             return [Dropped(task_id=task.id, reason=message.reason)]
         self._count_reward_errors(message)
+        for episode in episodes_of([message]):
+            if episode.error:
+                self._problems.episode_failed(task.id, episode.error)
         if evaluation:
             evaluation.receive(message)
             return []
@@ -100,11 +104,13 @@ class Receiver:
         ):
             return "the group answers another task"
         for completion in group.completions:
-            if not 0 < len(completion.token_ids) <= task.max_new_tokens:
+            if fault := episode_fault(completion, self._vocabulary):
+                return fault
+            if not (0 if completion.episode else 1) <= len(completion.token_ids) <= task.max_new_tokens:
                 return (
                     f"a completion has {len(completion.token_ids)} tokens; the limit is {task.max_new_tokens}"
                 )
-            if completion.token_ids.max() >= self._vocabulary:
+            if completion.token_ids.max(initial=0) >= self._vocabulary:
                 return "a completion has a token outside the model's vocabulary"
             if not all(
                 task.version <= version <= self._state.ledger.version for version, _ in completion.spans

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from common.messages import Scored
+from learner.episodes import episode_metrics, episode_record, episodes_of
 from learner.ledger import Ledger
 
 
@@ -28,6 +29,9 @@ def sample_records(
             "rewards": scored.scores.rewards,
             "advantages": group_advantages,
         }
+        if episodes := episodes_of([scored]):
+            record["completions"] = ["\n".join(turn.reply for turn in each.turns) for each in episodes]
+            record["episodes"] = [episode_record(episode, tokenizer) for episode in episodes]
         records.append(record | ({"extras": scored.scores.extras} if scored.scores.extras else {}))
     return records
 
@@ -46,6 +50,7 @@ def progress_metrics(ledger: Ledger, batch: Sequence[Scored]) -> dict[str, float
         "ledger/trained": ledger.trained + len(batch),
     }
     metrics["num_tokens"] = ledger.trained_tokens + completion_tokens(batch)
+    metrics |= episode_metrics(batch)
     return metrics | {f"ledger/dropped/{reason}": count for reason, count in ledger.dropped.items()}
 
 

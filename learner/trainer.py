@@ -14,6 +14,7 @@ from torch import Tensor
 from common.config import Config
 from common.messages import Scored
 from learner.algorithms import Algorithm, StepResult
+from learner.algorithms.priorzero import PriorZero
 from learner.files import new_folder
 from learner.model_info import ModelInfo
 from learner.policy import Policy, learning_rate
@@ -32,10 +33,14 @@ def _on_every_rank(method: Callable[Concatenate["Trainer", P], T]) -> Callable[C
     return call
 
 
+def _algorithm(config: Config, info: ModelInfo) -> Algorithm:
+    return (PriorZero if config.algorithm.name == "priorzero" else Algorithm)(config, info)
+
+
 class Trainer:
     def __init__(self, config: Config, info: ModelInfo) -> None:
         self._config, self._info = config, info
-        self.algorithm = Algorithm(config, info)
+        self.algorithm = _algorithm(config, info)
         self.policy = Policy(config, info)
 
     def follow(self) -> None:
@@ -50,7 +55,7 @@ class Trainer:
     @_on_every_rank
     def configure(self, config: Config) -> None:
         self._config = config
-        self.algorithm = Algorithm(config, self._info)
+        self.algorithm = _algorithm(config, self._info)
         self.policy.configure(config)
 
     @_on_every_rank

@@ -7,14 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rollstream.api import Config, InputError, QueueFull, Result, RunError, load_config, run, submit
+    from rollstream.environment import Environment
 
-__all__ = ["Config", "InputError", "QueueFull", "Result", "RunError", "load_config", "run", "submit"]
+__all__ = ["Config", "Environment", "InputError", "QueueFull", "Result", "RunError", "load_config", "run", "submit"]
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that the command line starts quickly.
     if name not in __all__:
         raise AttributeError(f"module 'rollstream' has no attribute '{name}'")
+    if name == "Environment":  # wanted in environments' own processes, which have no use for the rest
+        from rollstream.environment import Environment
+
+        return Environment
     from rollstream import api
 
     return getattr(api, name)

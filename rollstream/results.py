@@ -13,7 +13,7 @@ from common.logs import printable
 
 _STEPS_AVERAGED = 5
 _TRAINING = re.compile(r"reward|rewards/.+/mean|jepo/bound")
-_HELD_OUT = re.compile(r"reward|rewards/.+/mean|jepo/bound|pass@\d+")
+_HELD_OUT = re.compile(r"reward|rewards/.+/mean|jepo/bound|pass@\d+|(search|uniform_search|random)/reward")
 
 
 def read_summary(folder: Path) -> dict[str, Any]:

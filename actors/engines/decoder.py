@@ -110,6 +110,35 @@ class Decoder:
         distance = at[:, None, None, None] - torch.arange(width, device=self._device)
         return self._forward(self._tensor(token_ids)[:, None], at[:, None], self._masks(distance), 1)[:, 0]
 
+    def score(self, prompt: list[int], endings: list[list[int]]) -> list[list[float]]:
+        """Each ending's log-probs, from one pass over a tree of their prefixes. It leaves the cache alone."""
+        token_ids, positions, last = list(prompt), list(range(len(prompt))), len(prompt) - 1
+        places: dict[tuple[int, int], int] = {}
+        paths = [[last] for _ in endings]
+        for path, ending in zip(paths, endings, strict=True):
+            for token in ending[:-1]:
+                if (place := places.setdefault((path[-1], token), len(token_ids))) == len(token_ids):
+                    token_ids.append(token)
+                    positions.append(last + len(path))
+                path.append(place)
+        seen = np.eye(len(token_ids), dtype=np.bool_)
+        seen[:, : len(prompt)] = True
+        for (parent, _), place in places.items():
+            seen[place] |= seen[parent]
+        at = self._tensor(positions)
+        logits = self._model(
+            input_ids=self._tensor(token_ids)[None],
+            position_ids=at[None],
+            attention_mask=self._masks(torch.where(self._tensor(seen) > 0, at[:, None] - at, -1)[None, None]),
+            use_cache=False,
+            logits_to_keep=len(token_ids) - last,
+        ).logits[0]
+        log_probs = logits.float().log_softmax(-1)
+        return [
+            log_probs[self._tensor(path) - last, self._tensor(ending)].tolist()
+            for path, ending in zip(paths, endings, strict=True)
+        ]
+
     def move(self, source: int, target: int, length: int) -> None:
         for store in self._cache.stores.values():
             store[target, :, :length] = store[source, :, :length]

@@ -20,6 +20,19 @@ def token_limit(prompt: TokenIds, max_new_tokens: int, context_length: int, voca
     return min(max_new_tokens, context_length - len(prompt))
 
 
+def check_endings(prompt: TokenIds, endings: list[TokenIds], context_length: int, vocabulary: int) -> None:
+    """Refuses what could not be scored, as `token_limit` does."""
+    if not (len(prompt) and endings and all(map(len, endings))):
+        raise ValueError("scoring needs a prompt and endings, each of at least one token")
+    for ending in endings:
+        token_limit(np.concatenate([prompt, ending]), 1, context_length, vocabulary)
+
+
+def scored(ending: TokenIds, log_probs: list[float], version: int) -> Completion:
+    draft = Draft(ending.tolist(), log_probs, [version] * len(ending))
+    return draft.completion(stop_ids=draft.token_ids[-1:], limit=len(ending))
+
+
 @dataclass
 class Draft:
     """A completion that is being sampled. The three lists have one entry per token."""

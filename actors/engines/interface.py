@@ -38,6 +38,12 @@ class Engine(Protocol):
         Raises `RunError` when the engine is dead, and any other error for this request alone.
         """
 
+    async def score(self, prompt: TokenIds, endings: list[TokenIds]) -> list[Completion]:
+        """Each ending as a completion of the prompt, with its log-probs at temperature 1, in one batch.
+
+        It fails as `sample` does. After `interrupt`, an ending may come back empty, with `abort`.
+        """
+
     async def swap(self, version: int) -> None:
         """Load the folder's weights between two tokens. Running completions go on, under the new label.
 

@@ -7,7 +7,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -17,7 +17,7 @@ from common.messages import Completion, TokenIds
 
 from .batch import Batch, Request
 from .decoder import Decoder
-from .drafts import Draft, token_limit
+from .drafts import Draft, check_endings, scored, token_limit
 from .interface import HUNG_AFTER_S, Engine, EngineStart
 from .packed_linears import PackedLinears
 from .transformers_model import load_model, read_weights
@@ -25,6 +25,8 @@ from .transformers_model import load_model, read_weights
 _MOST_COMPLETIONS = 256
 _CLOSE_S = 10
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}  # of logits, relative to their spread
+
+T = TypeVar("T")
 
 
 async def start_engine(start: EngineStart) -> Engine:
@@ -47,11 +49,11 @@ class TransformersEngine:
             raise RunError(f"the transformers engine cannot load the model: {error}") from error
         self._vocabulary = self._model.get_input_embeddings().num_embeddings
         self._linears = PackedLinears(self._model)
-        decoder, bytes_per_token = _checked_decoder(self._model, settings.context_length)
+        self._decoder, bytes_per_token = _checked_decoder(self._model, settings.context_length)
         fitting = int(_cache_budget(device) / (bytes_per_token * settings.context_length))
         self.capacity = settings.config.generator.max_completions or min(max(fitting, 1), _MOST_COMPLETIONS)
         random = torch.Generator(device).manual_seed(start.seed)
-        self._batch = Batch(decoder, random, settings.stop_ids, self.capacity, start.version)
+        self._batch = Batch(self._decoder, random, settings.stop_ids, self.capacity, start.version)
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._ended: Future[str] = Future()  # why the thread has ended
         self._open: set[Future[Any]] = set()
@@ -66,6 +68,14 @@ class TransformersEngine:
         self._commands.put(lambda: self._batch.waiting.append(request))
         await self._wait(request.result)
         return request.result.result()
+
+    async def score(self, prompt: TokenIds, endings: list[TokenIds]) -> list[Completion]:
+        check_endings(prompt, endings, self._start.settings.context_length, self._vocabulary)
+        ids = [ending.tolist() for ending in endings]
+        found, version = await self._between_tokens(
+            lambda: (self._decoder.score(prompt.tolist(), ids), self._batch.version)
+        )
+        return [scored(ending, log_probs, version) for ending, log_probs in zip(endings, found, strict=True)]
 
     async def swap(self, version: int) -> None:
         try:
@@ -92,11 +102,12 @@ class TransformersEngine:
         with contextlib.suppress(TimeoutError):  # a hung thread ends with the process
             await asyncio.to_thread(self._ended.result, _CLOSE_S)
 
-    async def _between_tokens(self, action: Callable[[], object]) -> None:
-        done: Future[object] = Future()
+    async def _between_tokens(self, action: Callable[[], T]) -> T:
+        done: Future[T] = Future()
         done.set_running_or_notify_cancel()  # the action runs even if its caller stops waiting
         self._commands.put(lambda: done.set_result(action()))
         await self._wait(done)
+        return done.result()
 
     async def _wait(self, future: Future[Any]) -> None:
         self._open.add(future)

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from common.errors import RunError
 from common.messages import Completion, TokenIds
 
-from .drafts import Draft, token_limit
+from .drafts import Draft, check_endings, scored, token_limit
 from .interface import HUNG_AFTER_S, WEIGHTS_FILE, Engine, EngineStart
 from .vllm_launch import VllmProcess
 
@@ -66,15 +66,17 @@ class VllmEngine:
         limit = token_limit(prompt, max_new_tokens, self._settings.context_length, vocabulary)
         if 0 < temperature < _LOWEST_TEMPERATURE:
             raise ValueError(f"vLLM cannot sample at a temperature between 0 and {_LOWEST_TEMPERATURE}")
-        ids = [int(token) for token in prompt]
-        streams = [_Stream() for _ in range(n)]
-        self._streams.update(streams)
-        try:
-            drafts = await self._watch([self._complete(s, ids, limit, temperature) for s in streams])
-        finally:
-            self._streams.difference_update(streams)
-            await self._abort(streams)
-        return [draft.completion(self._settings.stop_ids, limit) for draft in drafts]
+        stop_ids = self._settings.stop_ids
+        prompts = [[int(token) for token in prompt]] * n
+        outputs = await self._outputs_of(prompts, _parameters(limit, temperature, stop_ids))
+        return [_draft(output).completion(stop_ids, limit) for output in outputs]
+
+    async def score(self, prompt: TokenIds, endings: list[TokenIds]) -> list[Completion]:
+        check_endings(prompt, endings, self._settings.context_length, self._llm.model_config.get_vocab_size())
+        # Each request samples one token too, which tells the version.
+        prompts = [prompt.tolist() + ending.tolist() for ending in endings]
+        outputs = await self._outputs_of(prompts, _parameters(1, 1.0, [], prompt_logprobs=0))
+        return [_scored(ending, output) for ending, output in zip(endings, outputs, strict=True)]
 
     async def swap(self, version: int) -> None:
         try:
@@ -99,7 +101,18 @@ class VllmEngine:
             handler.cancel()  # it would report the end of the core as a crash
         await asyncio.to_thread(self._process.end)
 
-    async def _complete(self, stream: _Stream, prompt: list[int], limit: int, temperature: float) -> Draft:
+    async def _outputs_of(self, prompts: list[list[int]], parameters: Any) -> list[Any]:
+        """vLLM's last output for each prompt. It is None for one that was interrupted before it began."""
+        streams = [_Stream() for _ in prompts]
+        self._streams.update(streams)
+        try:
+            pairs = zip(streams, prompts, strict=True)
+            return await self._watch([self._complete(stream, ids, parameters) for stream, ids in pairs])
+        finally:
+            self._streams.difference_update(streams)
+            await self._abort(streams)
+
+    async def _complete(self, stream: _Stream, prompt: list[int], parameters: Any) -> Any:
         from vllm.inputs.engine import tokens_input
 
         while True:
@@ -107,12 +120,12 @@ class VllmEngine:
                 if self._failure:
                     raise RunError(self._failure)
                 if stream.interrupted:
-                    return Draft()
+                    return None
                 stream.request_id, stream.has_tokens, stream.start_again = str(next(self._ids)), False, False
                 outputs = await self._llm.add_request(
                     stream.request_id,
                     tokens_input(prompt, cache_salt=f"version-{self._version}"),
-                    _parameters(limit, temperature, self._settings.stop_ids),
+                    parameters.clone(),
                 )
             while not (output := await outputs.get()).finished:
                 stream.has_tokens = True
@@ -120,10 +133,10 @@ class VllmEngine:
             self._outputs += 1
             stream.request_id = None
             if not stream.start_again:
-                draft = _draft(output.outputs[0])
-                if draft.finish_reason(self._settings.stop_ids, limit) == "abort" and not stream.interrupted:
+                ended = _draft(output).finish_reason(parameters.stop_token_ids, parameters.max_tokens)
+                if ended == "abort" and not stream.interrupted:
                     raise ValueError(f"vLLM ended a completion early: {output.outputs[0].finish_reason}")
-                return draft
+                return output
 
     async def _swap(self, version: int) -> None:
         recompute = self._settings.config.generator.recompute_cache
@@ -179,7 +192,7 @@ class VllmEngine:
             return {(name, tuple(file.get_slice(name).get_shape())) for name in names}
 
 
-def _parameters(limit: int, temperature: float, stop_ids: list[int]) -> Any:
+def _parameters(limit: int, temperature: float, stop_ids: list[int], **others: Any) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
     return SamplingParams(
@@ -198,10 +211,21 @@ def _parameters(limit: int, temperature: float, stop_ids: list[int]) -> Any:
         logprobs=0,
         detokenize=False,
         output_kind=RequestOutputKind.CUMULATIVE,
+        **others,
     )
 
 
-def _draft(output: Any) -> Draft:
+def _scored(ending: TokenIds, request: Any) -> Completion:
+    if not (versions := _draft(request).versions):
+        return Completion.unbegun()
+    steps = zip(ending.tolist(), list(request.prompt_logprobs)[-len(ending) :], strict=True)
+    return scored(ending, [step[token].logprob for token, step in steps], versions[0])
+
+
+def _draft(request: Any) -> Draft:
+    if request is None:
+        return Draft()
+    output = request.outputs[0]
     token_ids = list(output.token_ids)
     log_probs = [step[token].logprob for token, step in zip(token_ids, output.logprobs or [], strict=True)]
     spans = output.weight_versions or []

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from .algorithm import AlgorithmConfig, check_algorithm
 from .data import DataConfig
+from .environment import REWARD, EnvironmentConfig, check_environment
 from .evaluation import EvaluationConfig
 from .fields import Section
 from .generator import GeneratorConfig
@@ -24,6 +25,7 @@ class Config(Section):
     model: ModelConfig
     data: DataConfig
     rewards: list[RewardConfig] = Field(default_factory=list)
+    environment: EnvironmentConfig | None = None
     sampling: SamplingConfig = SamplingConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     learner: LearnerConfig = LearnerConfig()
@@ -40,6 +42,18 @@ class Config(Section):
             return {**values, "run": {"dir": str(default), **run}}
         return values
 
+    @model_validator(mode="before")
+    @classmethod
+    def _environment_is_a_reward(cls, values: Any) -> Any:
+        """Users list it among the rewards only to give it a weight, parts or a gate."""
+        environment = values.get("environment") if isinstance(values, dict) else None
+        if not (isinstance(environment, dict) and environment.get("use")):
+            return values
+        rewards = values.get("rewards", [])
+        if not isinstance(rewards, list) or any(isinstance(r, dict) and r.get("use") == REWARD for r in rewards):
+            return values
+        return {**values, "rewards": [*rewards, {"use": REWARD}]}
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         labels = [reward.label for reward in self.rewards]
@@ -52,6 +66,7 @@ class Config(Section):
         correct = self.evaluation.correct_reward
         if correct is not None and correct.partition("/")[0] not in labels:
             raise ValueError(f"evaluation.correct_reward names '{correct}', which is not among the rewards")
+        check_environment(self.environment, self.data, self.algorithm.name, [r.use for r in self.rewards])
         if self.learner.steps != 0:
             check_algorithm(self.algorithm, self.sampling, self.learner, self.rewards)
         return self

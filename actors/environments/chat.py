@@ -1,0 +1,134 @@
+"""The tokens around the model's replies. A reply itself is never rendered or encoded: its ids are kept.
+
+What comes between two replies is found by rendering a stand-in reply and the new messages, and taking the text
+from the stand-in's stop token on. So a template that would rewrite earlier turns never gets to see them.
+"""
+
+import re
+import secrets
+from typing import Any
+
+import numpy as np
+import structlog
+
+from common.config import Config
+from common.errors import InputError
+from common.messages import Prompt, TokenIds
+
+from .host import EpisodeFailed
+
+log = structlog.get_logger()
+
+Messages = list[dict[str, Any]]
+
+_MARK = f"m{secrets.token_hex(8)}"
+_CALL_ID = "call00000"  # Mistral's templates want nine letters or digits
+_QUESTION = {"role": "user", "content": "a"}
+
+
+class Chat:
+    def __init__(self, config: Config, tokenizer: Any, stop_ids: list[int], tools: Messages) -> None:
+        """Raises `InputError` for a template whose turns cannot be appended to each other."""
+        data = config.data
+        self.tokenizer = tokenizer
+        self._system, self._options = data.system_prompt, data.chat_template_options or {}
+        self._tools = [*(data.tools or []), *tools] or None
+        has_template = bool(tokenizer.chat_template or self._options.get("chat_template"))
+        self._templated = has_template and data.chat is not False
+        self._stops = tokenizer.convert_ids_to_tokens(stop_ids)
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile("|".join(map(re.escape, [*special, *self._stops])))
+        self.name = f"the chat template of {config.model.name}"
+        try:
+            self._check(tools)
+            self.stop_id: int = self.between([_QUESTION], closed=False)[0]
+            """What ends a reply."""
+        except EpisodeFailed as error:
+            raise InputError(
+                f"environment: {error}. Give another template in data.chat_template_options.chat_template"
+            ) from None
+
+    def opening(self, prompt: Prompt, observation: str) -> TokenIds:
+        """The row's messages, with the observation added to the last, up to where the model replies."""
+        content = prompt.content
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else list(content)
+        if self._system and messages[0]["role"] not in ("system", "developer"):
+            messages.insert(0, {"role": "system", "content": self._system})
+        if observation and messages[-1]["role"] == "user":
+            messages[-1] = {**messages[-1], "content": f"{messages[-1]['content']}\n\n{self._inert(observation)}"}
+        elif observation:
+            messages.append({"role": "user", "content": self._inert(observation)})
+        if self._templated:
+            ids = self._encode(self._render(messages, self._tools))
+        else:
+            ids = self._encode("\n\n".join(m["content"] for m in messages) + ("\n" if observation else ""))
+        bos = self.tokenizer.bos_token_id
+        needs_bos = prompt.token_ids[0] == bos and ids[:1] != [bos]  # the learner has settled that
+        return np.array([bos, *ids] if needs_bos else ids, np.int32)
+
+    def between(self, messages: Messages, *, closed: bool) -> TokenIds:
+        """From the end of one reply to the start of the next. A `closed` reply has its own stop token."""
+        messages = [{**message, "content": self._inert(message["content"])} for message in messages]
+        if self._templated:
+            text = self._after_reply([_QUESTION], messages)
+        else:
+            text = "".join([self._stops[0], *(f"{message['content']}\n" for message in messages)])
+        return np.array(self._encode(text)[closed:], np.int32)
+
+    def action(self, text: str) -> TokenIds:
+        """The text as a whole reply."""
+        return np.array([*self._encode(self._inert(text)), self.stop_id], np.int32)
+
+    def call_as_written(self) -> str:
+        """How the template writes a call of the function `f`. Empty if it leaves that to the model."""
+        reply = {"role": "assistant", "content": "", "tool_calls": [_call("f")]}
+        text = self._render([{"role": "user", "content": _MARK}, reply], None, more=False).partition(_MARK)[2]
+        return text if _MARK in text else ""
+
+    def _after_reply(self, earlier: Messages, messages: Messages) -> str:
+        reply: dict[str, Any] = {"role": "assistant", "content": _MARK}
+        if results := [message for message in messages if message["role"] == "tool"]:
+            reply["tool_calls"] = [_call(results[0]["name"])]
+            messages = [{**message, "tool_call_id": _CALL_ID} for message in messages]
+        _, found, rest = self._render([*earlier, reply, *messages], None).rpartition(_MARK)
+        stops = [place for stop in self._stops if (place := rest.find(stop)) >= 0]
+        if not (found and stops):
+            raise EpisodeFailed(f"{self.name} leaves earlier replies out, or ends them with no stop token")
+        return rest[min(stops) :]
+
+    def _check(self, tools: Messages) -> None:
+        if tools and not (self._templated and self._render([_QUESTION], tools) != self._render([_QUESTION], None)):
+            raise EpisodeFailed(f"{self.name} is missing, or has no place for tools")
+        if not self._templated:
+            return
+        thought = [_QUESTION, {"role": "assistant", "content": "<think>\nmusing\n</think>\n\nb"}, _QUESTION]
+        answers = [{"role": "user", "content": "sighting"}]
+        answers += [{"role": "tool", "name": "f", "content": "sighting"}] if tools else []
+        for answer in answers:
+            second, third = (self._after_reply(earlier, [answer]) for earlier in ([_QUESTION], thought))
+            if "sighting" not in second:
+                raise EpisodeFailed(f"{self.name} shows no {answer['role']} message after a reply's stop token")
+            if second != third:
+                raise EpisodeFailed(f"{self.name} writes a turn differently by its place in the conversation")
+        if "musing" not in self._render(thought, None):
+            log.info(f"{self.name} drops the reasoning of earlier turns; episodes keep it, as it was sampled")
+
+    def _render(self, messages: Messages, tools: Messages | None, more: bool = True) -> str:
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                messages, tools=tools, tokenize=False, add_generation_prompt=more, **self._options
+            )
+        except Exception as error:  # a template is a small program, and may raise anything
+            raise EpisodeFailed(f"{self.name} refuses the conversation: {error!s:.200}") from None
+        return text
+
+    def _inert(self, text: str) -> str:
+        """With a space inside each special token, so that no observation can end a turn or forge one."""
+        return self._special.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def _call(name: str) -> dict[str, Any]:
+    return {"type": "function", "id": _CALL_ID, "function": {"name": name, "arguments": {"x": _MARK}}}

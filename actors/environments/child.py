@@ -1,0 +1,157 @@
+"""A freshly started process that imports the user's code once, and forks a process for each episode at once.
+
+So blocking code needs no threads, and a hang or a crash takes one episode with it. A fork that has ended its
+episode cleanly is given another.
+"""
+
+import contextlib
+import faulthandler
+import importlib
+import inspect
+import marshal
+import os
+import random
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from common.errors import InputError
+
+from ..scoring.child import HEADER_BYTES, STACK_SIGNAL, pack
+from ..scoring.results import describe
+from ..user_code import load_function
+from . import BUILT_IN
+from .search import Search
+from .world import Tool, World
+
+
+def _requests(channel: socket.socket) -> Iterator[Any]:
+    incoming = channel.makefile("rb")
+    while size := int.from_bytes(incoming.read(HEADER_BYTES)):
+        yield marshal.loads(incoming.read(size))
+
+
+class _Stage:
+    """The user's code. Its public methods are what a generator may ask of an episode's process."""
+
+    _world: World | None = None
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        self._args = spec["args"]
+        self._make = _load_class(spec) if spec["use"] else None
+        self.tools = {tool.name: tool for tool in (_load_tool(use, spec["folder"]) for use in spec["tools"])}
+        if spec["folder"] and Path(spec["folder"]).is_dir():
+            os.chdir(spec["folder"])
+
+    def reset(self, row: dict[str, Any], seed: int) -> str:
+        random.seed(seed)
+        if "numpy" in sys.modules:
+            sys.modules["numpy"].random.seed(seed)
+        self._world = World(self._make(**self._args)) if self._make else None
+        return self._world.reset({"seed": seed, **row}) if self._world else ""
+
+    def step(self, action: str) -> tuple[str, float, dict[str, float], bool]:
+        assert self._world
+        return self._world.step(action)
+
+    def valid_actions(self) -> list[str]:
+        assert self._world
+        return self._world.valid_actions()
+
+    def search(self, prior: dict[str, float], settings: dict[str, Any]) -> list[int]:
+        assert self._world
+        # Steps of clones must not use up the random numbers that the episode itself will draw.
+        state = random.getstate()
+        random.seed()
+        visits = Search(**settings, dice=random.Random()).visits(self._world, prior)
+        random.setstate(state)
+        return visits
+
+    def call_tool(self, name: str, arguments: str) -> tuple[str, bool]:
+        return self.tools[name].call(arguments)
+
+    def close(self) -> None:
+        world, self._world = self._world, None
+        if world:
+            world.close()
+
+
+def _load_class(spec: dict[str, Any]) -> Any:
+    use = spec["use"]
+    if use in BUILT_IN:
+        module, _, name = BUILT_IN[use].partition(":")
+        make = getattr(importlib.import_module(module), name)
+    elif ":" in use:
+        make, _ = load_function(use, spec["folder"])
+    else:
+        raise InputError(f"'{use}' is not built in ({', '.join(BUILT_IN)}); name your own as file.py:Class")
+    try:
+        inspect.signature(make).bind(**spec["args"])
+    except TypeError as error:
+        raise InputError(f"environment.args do not fit {use}: {error}") from None
+    for method in spec["methods"] if inspect.isclass(make) else ():
+        if not hasattr(make, method) or method in getattr(make, "__abstractmethods__", ()):
+            raise InputError(f"{use} has no method '{method}'; this run needs {', '.join(spec['methods'])}")
+    return make
+
+
+def _load_tool(use: str, folder: str | None) -> Tool:
+    try:
+        if ":" not in use:
+            raise InputError("name it as file.py:function")
+        return Tool(load_function(use, folder)[0])
+    except InputError as error:
+        raise InputError(f"tool {use}: {error}") from None
+
+
+def main(descriptor: int) -> None:
+    faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL, all_threads=False)
+    channel = socket.socket(fileno=descriptor)
+    requests = _requests(channel)
+    number, spec = next(requests)
+    hatch = socket.socket(fileno=spec["hatch"])
+    for own in (channel, hatch):
+        own.set_inheritable(False)
+    try:
+        stage = _Stage(spec)
+    except BaseException as error:
+        reason = str(error) if isinstance(error, InputError) else f"loading it failed:\n{describe(error)}"
+        channel.sendall(pack((number, {"error": reason})))
+        next(requests, None)
+        return
+    channel.sendall(pack((number, {"tools": [tool.about for tool in stage.tools.values()]})))
+    for number, pid in requests:
+        channel.sendall(pack((number, _end(pid) if pid else _fork(stage, hatch))))
+
+
+def _fork(stage: _Stage, hatch: socket.socket) -> int:
+    """The new process talks to the generator over a socket that has come through the hatch."""
+    with socket.socket(fileno=socket.recv_fds(hatch, 1, 1)[1][0]) as channel:
+        channel.set_inheritable(False)
+        if pid := os.fork():
+            return pid
+        try:
+            for method, arguments in _requests(channel):
+                try:
+                    answer = {"value": getattr(stage, method)(*arguments)}
+                except BaseException as error:
+                    answer = {"error": describe(error)}
+                channel.sendall(pack(answer))
+        finally:
+            os._exit(0)
+
+
+def _end(pid: int) -> int:
+    """Kill a fork and what it started. Its id cannot have been reused, since only this reaps it."""
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+    os.kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

@@ -1,0 +1,67 @@
+"""An episode in which the model writes its replies. Each turn is appended to the ids already sampled."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from common.messages import Ending
+
+from ..engines import Engine
+from ..scoring.text import Decoder
+from .chat import Chat, Messages
+from .host import EpisodeFailed, Seat
+from .play import Interrupted, Play
+from .tools import Call, CallReader, after_reasoning
+
+
+@dataclass(frozen=True)
+class Conversation:
+    engine: Engine
+    chat: Chat
+    decoder: Decoder
+    calls: CallReader | None
+
+    async def run(self, play: Play, seat: Seat) -> Ending:
+        play.prompt = play.fitting(self.chat.opening(play.task.prompt, play.observation))
+        while True:
+            before = np.concatenate([play.prompt, play.tokens.token_ids])
+            limit = min(play.room, play.settings.max_turn_tokens or play.room)
+            (reply,) = await self.engine.sample(before, 1, limit, play.task.temperature)
+            if reply.finish_reason == "abort":
+                raise Interrupted
+            play.append(reply)
+            closed = reply.finish_reason == "stop"
+            text = self.decoder.decode(reply.token_ids[: -1 if closed else None].tolist())
+
+            if calls := self.calls and self.calls.read(text, before, reply.token_ids):
+                messages = await _call_tools(play, seat, text, calls)
+            elif play.settings.use:
+                observation, done = await play.step(seat, text, after_reasoning(text))
+                if done:
+                    return "done"
+                messages = [{"role": "user", "content": observation}]
+            else:
+                play.record(text, "")
+                return "done" if closed else "token_limit"
+
+            if ending := play.limit_reached():
+                return ending
+            between = self.chat.between(messages, closed=closed)
+            if len(between) >= play.room:
+                return "token_limit"
+            play.append_masked(between)
+
+
+async def _call_tools(play: Play, seat: Seat, reply: str, calls: list[Call]) -> Messages:
+    messages, failures = [], 0
+    for name, arguments, error in calls:
+        try:
+            result, failed = (error, True) if error else await seat.call("call_tool", name, arguments)
+        except EpisodeFailed as fault:
+            play.record(reply, "", tool_calls=len(messages) + 1, tool_failures=failures + 1)
+            raise EpisodeFailed(f"the tool {name}: {fault}") from None
+        messages.append({"role": "tool", "name": name, "content": result})
+        failures += failed
+    results = "\n".join(message["content"] for message in messages)
+    play.record(reply, results, tool_calls=len(calls), tool_failures=failures)
+    return messages

@@ -1,0 +1,123 @@
+"""A generator's episodes. Each is a coroutine here and a process of its own, so none waits for another."""
+
+import asyncio
+import contextlib
+import zlib
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from common.messages import Completion, Group, Settings, Task
+
+from ..engines import Engine
+from ..scoring.text import Decoder
+from .chat import Chat
+from .conversation import Conversation
+from .host import EpisodeFailed, Host, Seat
+from .planner import Planner
+from .play import Interrupted, Play
+from .tools import CallReader, schema
+
+
+@contextlib.asynccontextmanager
+async def open_episodes(settings: Settings, folder: Path) -> AsyncIterator["Episodes | None"]:
+    """None for a run of single turns. Raises `InputError` if the user's code or the template will not do."""
+    if settings.config.environment is None:
+        yield None
+        return
+    host = Host(settings.config)
+    try:
+        await host.start()
+        trusted = bool(settings.config.model.options.get("trust_remote_code"))
+        tokenizer = await asyncio.to_thread(AutoTokenizer.from_pretrained, folder, trust_remote_code=trusted)
+        yield Episodes(settings, host, tokenizer)
+    finally:
+        await host.close()
+
+
+class Episodes:
+    def __init__(self, settings: Settings, host: Host, tokenizer: Any) -> None:
+        assert settings.config.environment
+        self._config, self._settings, self._host = settings.config, settings.config.environment, host
+        self._prompt_limit = settings.context_length - settings.config.longest_completion
+        tools = [schema(tool) for tool in host.tools]
+        self._chat = Chat(self._config, tokenizer, settings.stop_ids, tools)
+        self._calls = CallReader(self._chat, tools) if tools else None
+        self._decoder = Decoder(settings.files, [])
+        self._totals: dict[str, float] = defaultdict(float)
+        self._running: set[asyncio.Task[Completion]] = set()
+        self._interrupted = False
+
+    def use(self, engine: Engine, totals: dict[str, float]) -> int:
+        """Take the engine, and a table to count in. Returns how many episodes should run at once."""
+        self._totals = totals
+        self._player: Planner | Conversation = (
+            Planner(self._config, engine, self._chat)
+            if self._config.algorithm.name == "priorzero"
+            else Conversation(engine, self._chat, self._decoder, self._calls)
+        )
+        return self._settings.max_episodes or 2 * engine.capacity
+
+    async def play(self, group: Group) -> list[Completion]:
+        """Play the episodes that the group lacks. Raises `EpisodeFailed` if every one has failed.
+
+        An interrupted episode comes back unbegun, since its environment cannot travel to another generator.
+        """
+        completions = list(group.completions) or [Completion.unbegun()] * group.task.group_size
+        lacking = [i for i, each in enumerate(completions) if not (each.episode or self._interrupted)]
+        jobs = {i: asyncio.create_task(self._episode(group.task)) for i in lacking}
+        self._running.update(jobs.values())
+        try:
+            if jobs:
+                await asyncio.wait(jobs.values(), return_when=asyncio.FIRST_EXCEPTION)
+        finally:
+            self._running.difference_update(jobs.values())
+            for job in jobs.values():
+                job.cancel()
+            await asyncio.gather(*jobs.values(), return_exceptions=True)
+        for i, job in jobs.items():
+            if not job.cancelled():
+                completions[i] = job.result()
+        errors = [each.episode.error for each in completions if each.episode and each.episode.error]
+        if len(errors) == len(completions):
+            raise EpisodeFailed(errors[0])
+        return completions
+
+    def interrupt(self) -> None:
+        """Make every `play` return now, also those that are called later."""
+        self._interrupted = True
+        for job in self._running:
+            job.cancel()
+
+    async def first_prompt(self, task: Task) -> list[int]:
+        """What the model would read first. Raises `EpisodeFailed`."""
+        play = self._new_play(task)
+        async with self._host.seat() as seat:
+            await self._reset(play, seat)
+        return list(play.fitting(self._chat.opening(task.prompt, play.observation)).tolist())
+
+    async def _episode(self, task: Task) -> Completion:
+        play = self._new_play(task)
+        try:
+            async with self._host.seat() as seat:
+                await self._reset(play, seat)
+                return play.completion(await self._player.run(play, seat))
+        except EpisodeFailed as error:
+            return play.completion("failed", str(error))
+        except Interrupted:
+            return Completion.unbegun()
+        finally:
+            self._totals["tokens"] += int(play.tokens.loss_mask.sum())
+
+    def _new_play(self, task: Task) -> Play:
+        return Play(task, self._settings, self._prompt_limit, task.prompt.token_ids)
+
+    async def _reset(self, play: Play, seat: Seat) -> None:
+        task, prompt = play.task, play.task.prompt
+        # A held-out row is the same game at each evaluation. A training row is a new one in each task.
+        key = prompt.identity(of_episode=True) if task.held_out else f"{self._config.run.seed} {task.id}".encode()
+        row = {"prompt": prompt.content, "answer": prompt.answer, **prompt.columns}
+        play.observation = await seat.call("reset", row, zlib.crc32(key))

@@ -1,0 +1,93 @@
+"""An episode under PriorZero: the model scores the valid actions, and a search picks one."""
+
+import asyncio
+import math
+import random
+
+from common.config import Config
+from common.messages import Completion, Decision, Ending, TokenIds
+
+from ..engines import Engine
+from .chat import Chat
+from .host import Seat
+from .play import Interrupted, Play
+from .search import prior_of
+
+_KEPT_SCORES = 1024
+
+
+class Planner:
+    def __init__(self, config: Config, engine: Engine, chat: Chat) -> None:
+        self._settings, self._temperature = config.algorithm.priorzero, config.sampling.temperature
+        self._engine, self._chat = engine, chat
+        self._dice = random.Random()
+        self._scores: dict[tuple[object, ...], asyncio.Future[list[Completion]]] = {}
+
+    async def run(self, play: Play, seat: Seat) -> Ending:
+        history: list[str] = []
+        while texts := await seat.call("valid_actions"):
+            prompt = self._prompt(play, history)
+            encoded = {text: self._chat.action(text) for text in texts}
+            actions = {text: ids for text, ids in encoded.items() if len(ids) < play.room}
+            if not actions:
+                return "token_limit"
+            scored = await self._score(play, prompt, list(actions.values()))
+            scores = [float(each.log_probs.mean()) for each in scored] or [-math.inf] * len(actions)
+            chosen, decision = await self._decide(play, seat, prompt, actions, scores)
+            text = list(actions)[chosen]
+            if scored:
+                play.append(scored[chosen])
+            else:
+                play.append_masked(actions[text])
+            observation, done = await play.step(seat, text, text, decision=decision)
+            if ending := "done" if done else play.limit_reached():
+                return ending
+            history.append(f"> {text}\n{observation}")
+        return "done"
+
+    def _prompt(self, play: Play, history: list[str]) -> TokenIds:
+        """The first observation, which states the goal, and as many of the recent turns as fit."""
+        recent = history[-self._settings.history :]
+        while True:
+            prompt = self._chat.opening(play.task.prompt, "\n".join([play.observation, *recent]).strip())
+            if len(prompt) <= play.prompt_limit or len(recent) <= 1:
+                return play.fitting(prompt)
+            del recent[0]
+
+    async def _score(self, play: Play, prompt: TokenIds, actions: list[TokenIds]) -> list[Completion]:
+        """Nothing for a player without a model. Episodes that reach the same prompt share one pass."""
+        task = play.task
+        if task.player in ("uniform_search", "random"):
+            return []
+        # Whatever weights scored it for a task of this version are new enough for any other.
+        key = (task.version, prompt.tobytes(), *(action.tobytes() for action in actions))
+        if key not in self._scores:
+            if len(self._scores) == _KEPT_SCORES:
+                del self._scores[next(iter(self._scores))]
+            self._scores[key] = asyncio.ensure_future(self._engine.score(prompt, actions))
+            self._scores[key].add_done_callback(
+                lambda done: (done.cancelled() or done.exception()) and self._scores.pop(key, None)
+            )
+        scored = await asyncio.shield(self._scores[key])
+        if any(each.finish_reason == "abort" for each in scored):
+            raise Interrupted
+        return scored
+
+    async def _decide(
+        self, play: Play, seat: Seat, prompt: TokenIds, actions: dict[str, TokenIds], scores: list[float]
+    ) -> tuple[int, Decision | None]:
+        """The action's place, and in training what the learner needs."""
+        task, places = play.task, range(len(actions))
+        if task.player in ("prior", "random"):
+            return self._dice.choices(places, prior_of(scores, task.temperature))[0], None
+        prior = prior_of(scores, self._temperature)
+        search = self._settings.model_dump(include={"simulations", "rollout_depth", "discount"})
+        search["horizon"] = play.settings.max_turns - len(play.turns)
+        visits = await seat.call(
+            "search", dict(zip(actions, prior, strict=True)), search, calls=search["simulations"]
+        )
+        if task.held_out:
+            return max(places, key=lambda i: (visits[i], prior[i], self._dice.random())), None
+        (chosen,) = self._dice.choices(places, visits)
+        ids = list(actions.values())
+        return chosen, Decision(prompt=prompt, actions=ids, prior=prior, visits=visits, chosen=chosen)

@@ -1,0 +1,84 @@
+"""An episode in progress, and what both ways of playing one need."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from common.config.environment import EnvironmentConfig
+from common.messages import Completion, Ending, Episode, Task, TokenIds, Turn
+
+from ..scoring.results import shorten
+from .host import EpisodeFailed, Seat
+
+_KEPT_CHARACTERS = 20_000
+
+
+class Interrupted(Exception):
+    """The generator is leaving."""
+
+
+@dataclass
+class Play:
+    task: Task
+    settings: EnvironmentConfig
+    prompt_limit: int
+    prompt: TokenIds
+    observation: str = ""
+    """The first."""
+    tokens: Completion = field(default_factory=Completion.unbegun)
+    turns: list[Turn] = field(default_factory=list)
+    began: float = field(default_factory=time.monotonic)
+
+    @property
+    def room(self) -> int:
+        return self.task.max_new_tokens - len(self.tokens.token_ids)
+
+    def fitting(self, prompt: TokenIds) -> TokenIds:
+        if len(prompt) > self.prompt_limit:
+            raise EpisodeFailed(
+                f"with its observation and any tools, the prompt has {len(prompt):,} tokens, over the limit "
+                f"of {self.prompt_limit:,}; raise data.max_prompt_tokens"
+            )
+        return prompt
+
+    def append(self, tokens: Completion) -> None:
+        if tokens.finish_reason == "abort":
+            raise Interrupted
+        self.tokens = self.tokens.followed_by(tokens)
+
+    def append_masked(self, ids: TokenIds) -> None:
+        """Tokens that no model chose. They take the version before them, which leaves the staleness alone."""
+        version = self.tokens.spans[-1][0] if self.tokens.spans else self.task.version
+        blank = {"log_probs": [0.0] * len(ids), "loss_mask": [False] * len(ids), "finish_reason": "stop"}
+        self.append(Completion.model_validate({"token_ids": ids, "spans": [(version, len(ids))], **blank}))
+
+    def record(self, reply: str, observation: str, **others: Any) -> None:
+        self.turns.append(Turn(reply=reply, observation=shorten(observation, _KEPT_CHARACTERS), **others))
+
+    async def step(self, seat: Seat, reply: str, action: str, **others: Any) -> tuple[str, bool]:
+        """The observation, and whether the episode is over."""
+        try:
+            observation, reward, parts, done = await seat.call("step", action)
+        except EpisodeFailed:
+            self.record(reply, "")
+            raise
+        self.record(reply, observation, reward=reward, parts=parts, **others)
+        return observation, done
+
+    def limit_reached(self) -> Ending | None:
+        if len(self.turns) >= self.settings.max_turns:
+            return "turn_limit"
+        return "time_limit" if time.monotonic() - self.began > self.settings.episode_timeout_s else None
+
+    def completion(self, ending: Ending, error: str = "") -> Completion:
+        failed = ending == "failed"
+        episode = Episode(
+            prompt=self.prompt,
+            observation=shorten(self.observation, _KEPT_CHARACTERS),
+            turns=[turn.model_copy(update={"decision": None}) if failed else turn for turn in self.turns],
+            ending=ending,
+            error=error,
+        )
+        reason = "length" if ending.endswith("limit") else "stop"
+        tokens = Completion.unbegun() if failed else self.tokens
+        return tokens.model_copy(update={"finish_reason": reason, "episode": episode})

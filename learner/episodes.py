@@ -1,0 +1,68 @@
+"""What the learner checks and reports of episodes."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import Any, get_args
+
+import numpy as np
+
+from common.messages import Completion, Ending, Episode, Scored, TokenIds, Turn
+
+_SHOWN_ACTIONS = 5
+
+
+def episodes_of(groups: Sequence[Scored]) -> list[Episode]:
+    return [c.episode for scored in groups for c in scored.group.completions if c.episode]
+
+
+def _other_ids(episode: Episode) -> Iterator[TokenIds]:
+    yield episode.prompt
+    for turn in episode.turns:
+        if turn.decision:
+            yield from (turn.decision.prompt, *turn.decision.actions)
+
+
+def episode_fault(completion: Completion, vocabulary: int) -> str | None:
+    """Why the ids beside the completion's own cannot be trained on."""
+    if (episode := completion.episode) is None:
+        return None
+    if not all(len(ids) and ids.min() >= 0 and ids.max() < vocabulary for ids in _other_ids(episode)):
+        return "an episode's prompt is empty, or has a token outside the model's vocabulary"
+    taken = [turn.decision.actions[turn.decision.chosen] for turn in episode.turns if turn.decision]
+    if taken and not np.array_equal(np.concatenate(taken), completion.token_ids):
+        return "an episode's tokens are not those of its actions"
+    return None
+
+
+def episode_metrics(groups: Sequence[Scored]) -> dict[str, float]:
+    if not (episodes := episodes_of(groups)):
+        return {}
+    metrics = {f"episodes/{end}_ratio": fmean(e.ending == end for e in episodes) for end in get_args(Ending)}
+    metrics["episodes/mean_turns"] = fmean(len(episode.turns) for episode in episodes)
+    turns = [turn for episode in episodes for turn in episode.turns]
+    if calls := sum(turn.tool_calls for turn in turns):
+        metrics["tools/call_frequency"] = calls / len(episodes)
+        metrics["tools/failure_frequency"] = sum(turn.tool_failures for turn in turns) / calls
+    return metrics
+
+
+def episode_record(episode: Episode, tokenizer: Any) -> dict[str, Any]:
+    """For `samples.jsonl`."""
+    record = episode.model_dump(include={"observation", "ending", "error"})
+    return record | {"turns": [_turn_record(turn, tokenizer) for turn in episode.turns]}
+
+
+def _turn_record(turn: Turn, tokenizer: Any) -> dict[str, Any]:
+    record = turn.model_dump(include={"reply", "observation", "reward"})
+    record |= turn.model_dump(include={"parts", "tool_calls", "tool_failures"}, exclude_defaults=True)
+    if decision := turn.decision:
+        places = sorted(range(len(decision.actions)), key=lambda i: -decision.visits[i])
+        record["search"] = [
+            {
+                "action": tokenizer.decode(decision.actions[i][:-1].tolist()),
+                "prior": decision.prior[i],
+                "visits": decision.visits[i],
+            }
+            for i in places[:_SHOWN_ACTIONS]
+        ]
+    return record
