@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from .fields import Function, Section, suggestion
 from .learner import LearnerConfig
+from .priorzero import PriorZeroConfig
 from .rewards import RewardConfig
 from .run import SamplingConfig
 
@@ -112,7 +113,7 @@ class AlgorithmConfig(Section):
         ("gamma", "lam", "critic"), "there is no critic, and rewards are not discounted"
     )
 
-    name: Literal["grpo", "gdpo", "jepo"] = "grpo"
+    name: Literal["grpo", "gdpo", "jepo", "priorzero"] = "grpo"
     """The update rule."""
     max_staleness: int = Field(4, ge=0)
     """The most versions by which a trained group may lag. 0 is synchronous, on-policy training."""
@@ -160,6 +161,8 @@ class AlgorithmConfig(Section):
     """After dropping this many batches' worth in one step, train on what there is."""
     jepo: JepoConfig = JepoConfig()
     """Settings of `name: jepo`."""
+    priorzero: PriorZeroConfig = PriorZeroConfig()
+    """Settings of `name: priorzero`."""
 
     @property
     def trains_on_rewards(self) -> bool:
@@ -220,7 +223,14 @@ def check_algorithm(
             f"{learner.groups_per_step} groups to share among its updates: raise learner.groups_per_step"
         )
     _check_jepo(algorithm)
-    _check_advantage(algorithm, sampling)
+    if algorithm.name == "priorzero":
+        others = [
+            key for key in AlgorithmConfig.model_fields if key not in ("name", "max_staleness", "priorzero")
+        ]
+        _refuse_changes(algorithm, others, "PriorZero has its own losses, under algorithm.priorzero")
+    else:
+        _refuse_changes(algorithm, ["priorzero"], f"algorithm.name is {algorithm.name}")
+        _check_advantage(algorithm, sampling)
     _check_loss(algorithm)
     _check_truncation(algorithm, sampling, weights)
     _check_gates(rewards)

@@ -139,7 +139,7 @@ class Algorithm:
             per_token = estimate.expand(len(sampler)) if len(sampler) else estimate.new_zeros(0)
             if self._settings.redistribution == "implicit":
                 per_token = per_token * remaining_share(len(sampler))
-            row = Row(group.task.prompt.token_ids, completion.token_ids, mask, group.task.temperature)
+            row = Row(completion.prompt_ids(group.task), completion.token_ids, mask, group.task.temperature)
             samples[g].append(Sample(row, version - group.oldest_version, sampler, per_token))
             advantages[g].append(float(estimate.mean()) if estimate.numel() else 0.0)
         return samples, advantages
