@@ -20,7 +20,7 @@ class Evaluation:
         self.step = step
         self.waiting: dict[str, Group] = {}
         players: list[Player] = ["prior"]
-        if config.algorithm.name == "priorzero":
+        if config.algorithm.name == "priorzero" and not beside_training:  # there, `reward` shows the search
             players += dict.fromkeys(config.algorithm.priorzero.compare)
         self.done: dict[str, list[Scored]] = {_label(name, each): [] for name in prompts for each in players}
         self.failed: Counter[str] = Counter()

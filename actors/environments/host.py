@@ -106,7 +106,7 @@ class Host:
             self._hatch, theirs = socket.socketpair()
             with theirs:
                 spec = self._spec | {"hatch": theirs.fileno()}
-                parent = self._parent = Process("environment", "environment", [theirs.fileno()])
+                parent = self._parent = Process(self._settings.use or "tools", "environment", [theirs.fileno()])
             try:
                 about = await parent.call(spec, max(LOAD_SECONDS, self._settings.call_timeout_s))
             except Ended as error:

@@ -28,7 +28,7 @@ class PriorZeroConfig(Section):
     clip: float | None = Field(None, gt=0, lt=1)
     """Clip the ratio to the sampler at 1 ± this in the loss on returns, as PPO does. Default: REINFORCE."""
     compare: list[Literal["search", "uniform_search", "random"]] = ["search", "uniform_search"]  # noqa: RUF012
-    """Players that each evaluation reports beside the prior alone."""
+    """Players that the evaluations before and after training report beside the prior alone."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
