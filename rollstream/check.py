@@ -6,11 +6,15 @@ from collections import Counter
 from statistics import fmean, median_low
 from typing import Any
 
+from actors.environments.episodes import open_episodes
+from actors.environments.host import EpisodeFailed
 from actors.scoring import Scorer
+from actors.scratch import model_folder
 from common.config import Config
+from common.config.environment import REWARD
 from common.errors import InputError
 from common.logs import printable
-from common.messages import Prompt
+from common.messages import Prompt, Settings, Task
 from learner.algorithms import Algorithm
 from learner.data import TrainingData, read_held_out
 from learner.data.columns import as_text
@@ -38,7 +42,8 @@ def examine(config: Config) -> Report:
     info = load_model_info(config.model)
     Algorithm(config, info)
     data = TrainingData(config, info)
-    surveys = [survey(source) for source in data.sources]
+    of_episode = config.environment is not None
+    surveys = [survey(source, of_episode) for source in data.sources]
     held_out = {name: read_held_out(config, info, name) for name in config.data.eval}
 
     examples = [prompt for found in surveys for prompt in found.examples]
@@ -55,12 +60,12 @@ def examine(config: Config) -> Report:
         "duplicates": sum(found.duplicates for found in surveys),
         "prompt_limit": limit,
         "prompt_tokens": _spread(lengths),
-        "examples": [_example(prompt, info) for prompt in examples or tried],
+        "examples": [_example(prompt, info) for prompt in asyncio.run(_as_shown(config, info, examples or tried))],
         "sources": [
             _source(source, found, weight / sum(data.weights))
             for source, found, weight in zip(data.sources, surveys, data.weights, strict=True)
         ],
-        "held_out": {name: _held_out(*read, questions) for name, read in held_out.items()},
+        "held_out": {name: _held_out(*read, questions, of_episode) for name, read in held_out.items()},
         "rewards": asyncio.run(_try_rewards(config, info, tried)),
         "memory": estimate_memory(config, info, max(lengths, default=limit)),
     }
@@ -97,8 +102,8 @@ def _source(source: OpenSource, found: Survey, share: float) -> Report:
     }
 
 
-def _held_out(prompts: list[Prompt], skipped: dict[str, int], questions: dict[bytes, str]) -> Report:
-    shared = [[p.origin, questions[key]] for p in prompts if (key := question_key(p)) in questions]
+def _held_out(prompts: list[Prompt], skipped: dict[str, int], questions: dict[bytes, str], of_episode: bool) -> Report:
+    shared = [[p.origin, questions[key]] for p in prompts if (key := question_key(p, of_episode)) in questions]
     return {
         "prompts": len(prompts),
         "skipped": skipped,
@@ -108,8 +113,30 @@ def _held_out(prompts: list[Prompt], skipped: dict[str, int], questions: dict[by
     }
 
 
+async def _as_shown(config: Config, info: ModelInfo, prompts: list[Prompt]) -> list[Prompt]:
+    """With the tools and the environment's first observation, if the run has them."""
+    if config.environment is None:
+        return prompts
+    context = prompt_limit(config, info) + config.longest_completion
+    settings = Settings(
+        config=config, dtype="float32", context_length=context, stop_ids=info.stop_ids, files=info.files()
+    )
+    shown = []
+    with model_folder(settings.files) as folder:
+        async with open_episodes(settings, folder) as episodes:
+            assert episodes
+            for number, prompt in enumerate(prompts, 1):
+                task = Task(id=str(number), prompt=prompt, version=0, **config.sampling.model_dump())
+                try:
+                    shown.append(prompt.model_copy(update={"token_ids": await episodes.first_prompt(task)}))
+                except EpisodeFailed as error:
+                    raise InputError(f"the environment fails on {prompt.origin}:\n{error}") from None
+    return shown
+
+
 async def _try_rewards(config: Config, info: ModelInfo, prompts: list[Prompt]) -> Report:
     """What each reward gives when the completion is the row's own answer."""
+    config = config.model_copy(update={"rewards": [r for r in config.rewards if r.use != REWARD]})
     scorer = Scorer(config, info.files())
     await scorer.start()
     values: dict[str, list[float | None]] = {reward.label: [] for reward in config.rewards}

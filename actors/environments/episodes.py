@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from common.messages import Completion, Group, Settings, Task
+from common.messages import Completion, Group, Settings, Task, TokenIds
 
 from ..engines import Engine
 from ..scoring.text import Decoder
@@ -92,12 +92,12 @@ class Episodes:
         for job in self._running:
             job.cancel()
 
-    async def first_prompt(self, task: Task) -> list[int]:
+    async def first_prompt(self, task: Task) -> TokenIds:
         """What the model would read first. Raises `EpisodeFailed`."""
         play = self._new_play(task)
         async with self._host.seat() as seat:
             await self._reset(play, seat)
-        return list(play.fitting(self._chat.opening(task.prompt, play.observation)).tolist())
+        return play.fitting(self._chat.opening(task.prompt, play.observation))
 
     async def _episode(self, task: Task) -> Completion:
         play = self._new_play(task)

@@ -25,8 +25,9 @@ BUILT_IN = {
     "reward_model": "reward_model:RewardModel",
     "judge": "judge:Judge",
     "reasoning_gym": "gym:ReasoningGym",
+    "environment": "environment:Return",
 }
-TEXT_ONLY = {"math", "exact_match", "regex", "finished", "json_schema", "reasoning_gym"}
+TEXT_ONLY = {"math", "exact_match", "regex", "finished", "json_schema", "reasoning_gym", "environment"}
 """Those that can score ready text without the model's tokenizer and chat template."""
 
 

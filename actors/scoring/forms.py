@@ -83,6 +83,7 @@ class Trl(_ByKeyword):
         offered = {
             **{name: [sample.answer for sample in samples] for name in answer_names},
             **{name: [sample.columns[name] for sample in samples] for name in first.columns},
+            **({} if first.turns is None else {"turns": [sample.turns for sample in samples]}),
             "prompts": [sample.prompt for sample in samples],
             "completions": [[{"role": "assistant", "content": s.text}] if chat else s.text for s in samples],
             "completion_ids": [sample.token_ids or [] for sample in samples],
@@ -99,6 +100,7 @@ class Verl(_ByKeyword):
         extra_info = sample.columns.get("extra_info", sample.columns)
         offered = {
             **{name: value for name, value in sample.columns.items() if name in self.required},
+            **({"turns": sample.turns} if "turns" in self.names and sample.turns is not None else {}),
             "data_source": sample.columns.get("data_source"),
             "solution_str": sample.text,
             "ground_truth": sample.answer,

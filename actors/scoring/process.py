@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ from .results import MAX_ERROR_CHARACTERS, shorten
 log = structlog.get_logger()
 
 _WATCH_SECONDS = 0.1
-_BOOT = "import sys; sys.path.append({root!r}); from actors.scoring.child import main; main({descriptor})"
+_BOOT = "import sys; sys.path.append({root!r}); from actors.{package}.child import main; main({descriptor})"
+_PACKAGES = {"reward": "scoring", "environment": "environments"}
 
 
 class Ended(Exception):
@@ -34,8 +36,9 @@ class Ended(Exception):
 
 
 class Process:
-    def __init__(self, label: str) -> None:
-        self._label = label
+    def __init__(self, label: str, kind: str = "reward", inherited: Sequence[int] = ()) -> None:
+        """`inherited` are further file descriptors for the child."""
+        self._kind, self._log_as = kind, log.bind(**{kind: label})
         self._numbers = itertools.count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._printed = ""
@@ -51,14 +54,14 @@ class Process:
             process_group=0,
         )
         ours, theirs = socket.socketpair()
-        boot = _BOOT.format(root=str(Path(__file__).parents[2]), descriptor=theirs.fileno())
+        boot = _BOOT.format(root=str(Path(__file__).parents[2]), package=_PACKAGES[kind], descriptor=theirs.fileno())
         with theirs:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", boot],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *inherited],
                 process_group=self._guard.pid,
                 env={**os.environ, "PYTHONIOENCODING": "utf-8:backslashreplace"},
             )
@@ -133,7 +136,7 @@ class Process:
             how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
             reason = f"its process died ({how})"
         if not self._calls and (over_limit or died):
-            log.warning("reward's process ended between calls", reward=self._label, reason=reason)
+            self._log_as.warning(f"{self._kind}'s process ended between calls", reason=reason)
         for reply in self._calls.values():
             if not reply.done():
                 text = shorten(f"{self._printed.strip()}\n{reason}".strip())
@@ -160,7 +163,7 @@ class Process:
     def _log_line(self, line: bytes) -> None:
         if text := line.decode(errors="replace").rstrip():
             self._printed = f"{self._printed}\n{text}"[-MAX_ERROR_CHARACTERS:]
-            log.info("reward printed", reward=self._label, text=text)
+            self._log_as.info(f"{self._kind} printed", text=text)
 
     async def _watch(self) -> None:
         for tick in itertools.count(1):

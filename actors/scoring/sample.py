@@ -19,3 +19,5 @@ class Sample:
     max_new_tokens: int = 0
     step: int = 0
     mode: Literal["train", "eval"] = "train"
+    turns: list[dict[str, Any]] | None = None
+    """Of an episode, whose last reply is `text`: each turn's `reply`, `observation`, `reward` and so on."""

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ import structlog
 from common.config import Config
 from common.config.rewards import RewardConfig
 from common.errors import InputError
-from common.messages import Group, Prompt, RewardError, Scores
+from common.messages import Group, Prompt, RewardError, Scores, Turn
 
 from .results import Result
 from .runners import InChildren, OfBuiltIn, Runner
@@ -91,18 +92,26 @@ class Scorer:
             step=task.version,
             mode="train" if task.held_out is None else "eval",
         )
-        samples = []
+        samples: list[Sample | None] = []
         for completion in group.completions:
             ids, finished = completion.token_ids.tolist(), completion.finish_reason == "stop"
-            samples.append(replace(blank, text=self._decoder.decode(ids), token_ids=ids, finished=finished))
+            if (episode := completion.episode) is None:
+                samples.append(replace(blank, text=self._decoder.decode(ids), token_ids=ids, finished=finished))
+            elif episode.ending == "failed":
+                samples.append(None)
+            else:
+                turns = [turn.model_dump(exclude={"decision"}) for turn in episode.turns]
+                text, own = turns[-1]["reply"] if turns else "", completion.token_ids[completion.loss_mask]
+                samples.append(replace(blank, text=text, token_ids=own.tolist(), finished=finished, turns=turns))
         return await self._score(samples)
 
     async def score_texts(self, prompt: Prompt, completions: list[str]) -> Scores:
         """Score ready text as if it had ended by itself at step 0."""
         blank, decoder = self._blank(prompt), self._decoder
-        return await self._score(
-            [replace(blank, text=t, token_ids=decoder.encode(t) if decoder else None) for t in completions]
-        )
+        samples = [replace(blank, text=t, token_ids=decoder.encode(t) if decoder else None) for t in completions]
+        if self._config.environment:  # each text stands for an episode of one turn
+            samples = [replace(s, turns=[Turn(reply=s.text).model_dump(exclude={"decision"})]) for s in samples]
+        return await self._score(samples)
 
     async def close(self) -> None:
         await asyncio.gather(*(runner.close() for runner in self._runners.values()))
@@ -114,13 +123,16 @@ class Scorer:
         limit = self._config.sampling.max_new_tokens
         return Sample("", prompt.content, prompt.answer, prompt.columns, prompt_end=end, max_new_tokens=limit)
 
-    async def _score(self, samples: list[Sample]) -> Scores:
+    async def _score(self, given: Sequence[Sample | None]) -> Scores:
+        """None stands for a failed episode, which no reward sees."""
         gates = [reward.gate.reward for reward in self._config.rewards if reward.gate]
-        sheet = _Sheet(len(samples), gates)
+        sheet = _Sheet(len(given), gates)
+        samples = {index: sample for index, sample in enumerate(given) if sample}
         calls = [
             (label, indices, runner.call([samples[index] for index in indices]))
             for label, runner in self._runners.items()
-            for indices in ([[i] for i in range(sheet.size)] if runner.per_sample else [[*range(sheet.size)]])
+            for indices in ([[i] for i in samples] if runner.per_sample else [[*samples]])
+            if indices
         ]
         results = await asyncio.gather(*(call for _, _, call in calls))
         rewards = {reward.label: reward for reward in self._config.rewards}
@@ -135,7 +147,7 @@ class Scorer:
             errors=[RewardError(reward=r, completions=c, traceback=t) for (r, t), c in sheet.errors.items()],
             metrics=sheet.metrics,
             extras=sheet.extras,
-            chain_lengths=self._chain_lengths(samples, chain_characters),
+            chain_lengths=self._chain_lengths([*samples.values()], chain_characters),
         )
 
     def _chain_lengths(self, samples: list[Sample], characters: list[Any] | None) -> list[int | None] | None:

@@ -25,7 +25,8 @@ def read_held_out(config: Config, info: ModelInfo, name: str) -> tuple[list[Prom
             skipped[error.reason] += 1
             continue
         # A repeated prompt would narrow the confidence interval without adding evidence.
-        if chosen.setdefault(prompt.token_ids.tobytes(), (index, prompt))[0] != index:
+        identity = prompt.identity(of_episode=config.environment is not None)
+        if chosen.setdefault(identity, (index, prompt))[0] != index:
             skipped["duplicate"] += 1
         if len(chosen) == wanted:
             break

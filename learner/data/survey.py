@@ -36,8 +36,10 @@ class Survey:
     """An origin for each `question_key`."""
 
 
-def question_key(prompt: Prompt) -> bytes:
+def question_key(prompt: Prompt, of_episode: bool) -> bytes:
     """The same for two prompts that differ only in system prompt, spacing or letter case."""
+    if of_episode:
+        return blake2b(prompt.identity(of_episode=True), digest_size=12).digest()
     return blake2b(
         " ".join(_words(prompt).casefold().split()).encode(errors="replace"), digest_size=12
     ).digest()
@@ -50,7 +52,7 @@ def _words(prompt: Prompt) -> str:
     return " ".join(turn["content"] for turn in turns)
 
 
-def survey(source: OpenSource) -> Survey:
+def survey(source: OpenSource, of_episode: bool) -> Survey:
     """Raises `InputError` at a broken row."""
     source.read_whole(_READ_WHOLE_ROWS, _READ_WHOLE_BYTES)
     found, seen, tokens = Survey(_first_prompts(source)), set(), 0
@@ -67,11 +69,11 @@ def survey(source: OpenSource) -> Survey:
             continue
         tokens += len(prompt.token_ids)
         found.lengths.append(len(prompt.token_ids))
-        key = blake2b(prompt.token_ids.tobytes(), digest_size=12).digest()
+        key = blake2b(prompt.identity(of_episode=of_episode), digest_size=12).digest()
         found.duplicates += key in seen
         seen.add(key)
         found.without_answer += prompt.answer in (None, "")
-        found.questions.setdefault(question_key(prompt), prompt.origin)
+        found.questions.setdefault(question_key(prompt, of_episode), prompt.origin)
         if _DAMAGE.search(f"{_words(prompt)} {prompt.answer}"):
             found.damaged.append(prompt.origin)
     return found

@@ -9,7 +9,9 @@ from safetensors.torch import load, save
 
 from common.errors import RunError
 from tests.support.engines import CONTEXT, STOP_IDS, Bench, prompt_of
+from tests.support.episodes import check_exact_tokens
 from tests.support.models import FAMILIES
+from tests.support.policies import plain_results, row
 
 CLOSE = 1e-3
 CASES = [
@@ -67,6 +69,33 @@ def test_requests_of_mixed_lengths_and_temperatures_share_the_engine(bench):
     for (prompt, n, _, temperature), group in zip(requests, bench.run(together()), strict=True):
         assert len(group) == n
         assert max(bench.gap(prompt, completion, temperature) for completion in group) < CLOSE
+
+
+def test_endings_are_scored_as_the_model_would_beside_sampling_and_after_a_swap(bench):
+    prompt = prompt_of(70)
+    endings = [np.array(ids, np.int32) for ids in ([5, 6, 7, 1], [5, 6, 8], [9], [5], prompt_of(30, 1))]
+
+    async def scenario():
+        sampling = await bench.running(prompt_of(9), n=2, max_new_tokens=20)
+        return await bench.engine.score(prompt, endings), await sampling
+
+    for _ in range(2):
+        scored, sampled = bench.run(scenario())
+        for ending, found in zip(endings, scored, strict=True):
+            expected, _ = plain_results(bench.model_at[bench.version], row(prompt, ending))
+            assert (found.token_ids.tolist(), versions(found)) == (ending.tolist(), [bench.version])
+            assert found.log_probs.tolist() == pytest.approx(expected.tolist(), abs=CLOSE)
+        assert max(bench.gap(prompt_of(9), completion) for completion in sampled) < CLOSE
+        bench.run(bench.swap())
+    for bad in ([], [prompt_of(0)], [prompt_of(CONTEXT)], [np.array([10**6], np.int32)]):
+        with pytest.raises(ValueError, match=r"needs|vocabulary"):
+            bench.run(bench.engine.score(prompt, bad))
+
+
+def test_the_learner_trains_on_exactly_the_sampled_tokens_of_an_episode(bench, tmp_path):
+    if bench.models[0].config.model_type != "llama":
+        pytest.skip("one family is enough for each engine")
+    check_exact_tokens(bench, tmp_path)
 
 
 def test_tokens_are_drawn_as_often_as_their_log_probs_say(bench):

@@ -14,7 +14,7 @@ from actors.generator import Generator
 
 init = Generator.__init__
 
-def patched(self, member, engine, weights):
+def patched(self, member, engine, *others):
     sample = engine.sample
 
     async def one_token(prompt, n, max_new_tokens, temperature):
@@ -25,7 +25,7 @@ def patched(self, member, engine, weights):
         return [c if c.finish_reason == "stop" else c.model_copy(update=cut) for c in completions]
 
     engine.sample = one_token
-    init(self, member, engine, weights)
+    init(self, member, engine, *others)
 
 Generator.__init__ = patched
 """

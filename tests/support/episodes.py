@@ -5,14 +5,19 @@ import json
 from collections import defaultdict
 
 import numpy as np
+import torch
 
 from actors.engines.drafts import scored
 from actors.environments.episodes import open_episodes
 from common.config import build_config
-from common.messages import Group, Settings, Task
+from common.messages import Group, Scored, Scores, Settings, Task, decode, encode
+from learner.algorithms import Algorithm
 from learner.data.prompts import PromptMaker
 from learner.data.columns import recognise
 from learner.model_info import load_model_info
+from learner.policy import Policy
+from tests.support.engines import STOP_IDS
+from tests.support.policies import gradients, ordinary_copy
 from tests.support.models import EOS
 from tests.support.pipeline import merged
 
@@ -71,3 +76,81 @@ async def episodes_of(folder, model, stop_ids=(EOS,), **sections):
     )
     async with open_episodes(settings, model) as episodes:
         yield Table(config, info, episodes)
+
+
+_ECHO = """
+class Echo:
+    def reset(self):
+        return "begin"
+
+    def step(self, action):
+        return f"you wrote {len(action)}", 0, False
+"""
+
+
+def check_exact_tokens(bench, folder):
+    """Play episodes of three turns with a swap after each of the first two, and train on them."""
+    (folder / "echo.py").write_text(_ECHO)
+    first, requests = bench.version, []
+    weights = bench.sources[bench.models.index(bench.model_at[first])]
+    settings = {
+        "environment": {"use": "echo.py:Echo", "max_turns": 3, "max_turn_tokens": 12},
+        "rewards": [],
+        "sampling": {"max_new_tokens": 100, "temperature": 0.8},
+    }
+
+    class Recording:
+        capacity = 8
+
+        async def sample(self, prompt, *others):
+            (reply,) = await bench.engine.sample(prompt, *others)
+            requests.append((prompt, reply))
+            if len(requests) % 3:
+                await bench.swap()
+            return [reply]
+
+    async def play():
+        async with episodes_of(folder, weights, STOP_IDS, **settings) as table:
+            table.use(Recording())
+            return table, [*await table.play(version=first), *await table.play(version=first)]
+
+    table, completions = bench.run(play())
+    group = Group(task=table.task(group_size=2, version=first), completions=completions)
+    scored = decode(encode(Scored(group=group, scores=Scores(rewards={"environment": [1.0, 0.0]}))), Scored)
+    # The two sets of weights alternate, so the learner has those of each first and third turn.
+    policy, seen = Policy(table.config, table.info), {}
+    backward, policy.update = policy.backward, lambda rate: 1.0
+
+    def watched(rows, loss, **options):
+        seen.update(rows=rows, results=backward(rows, loss, **options))
+        return seen["results"]
+
+    policy.backward = watched
+    Algorithm(table.config, table.info).train(policy, [scored], bench.version, 0)
+
+    model, loss = ordinary_copy(policy, weights), 0
+    for number, (row, result) in enumerate(zip(seen["rows"], seen["results"], strict=True)):
+        turns, ids = requests[3 * number : 3 * number + 3], [*row.prompt, *row.tokens]
+        places = [len(prompt) + i for prompt, reply in turns for i in range(len(reply.token_ids))]
+        for prompt, reply in turns:
+            assert ids[: len(prompt) + len(reply.token_ids)] == [*prompt, *reply.token_ids]
+        assert (np.flatnonzero(row.mask) + len(row.prompt)).tolist() == places
+        assert table.tokenizer.decode(row.tokens[~row.mask]).count("you wrote") == 2
+
+        completion, (_, second), (_, third) = scored.group.completions[number], *turns[1:]
+        sampler = np.concatenate([reply.log_probs for _, reply in turns])
+        labels = np.repeat(*zip(*completion.spans, strict=True))[row.mask]
+        assert completion.log_probs[row.mask].tolist() == sampler.tolist()
+        assert labels.tolist() == [first + 2 * number + t for t in range(3) for _ in turns[t][1].token_ids]
+        gaps = np.abs(result.log_probs.numpy() - sampler)[::-1]
+        assert gaps[: len(third.token_ids)].max() < 1e-3
+        assert gaps[len(third.token_ids) :][: len(second.token_ids)].max() > 0.1
+
+        # The same loss by hand, in which only the places that the engine sampled have a term.
+        logits = model(torch.tensor([ids]).long()).logits[0, np.array(places) - 1]
+        now = (logits / 0.8).log_softmax(-1)[range(len(places)), [ids[place] for place in places]]
+        truncated = (now.detach() - torch.from_numpy(sampler)).exp().clamp(max=2)
+        loss -= (0.5 - number) / (0.5**0.5 + 1e-4) * (truncated * now).sum()
+    (loss / sum(len(reply.token_ids) for _, reply in requests)).backward()
+    for name, gradient in gradients(policy).items():
+        torch.testing.assert_close(gradient, model.get_parameter(name).grad, atol=1e-4, rtol=1e-3)

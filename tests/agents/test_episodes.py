@@ -1,0 +1,257 @@
+"""Environments and tools in their real processes, with scripted replies."""
+
+import asyncio
+import json
+
+
+import psutil
+import pytest
+
+from actors.environments.host import EpisodeFailed
+from actors.scoring import Scorer
+from common.errors import InputError
+from common.messages import Group, decode, encode
+from tests.support.episodes import Scripted, episodes_of, tool_call
+from tests.support.models import make_tiny_model
+from tests.support.waiting import wait_for
+
+CODE = '''
+import asyncio, os, random, signal, time
+from pathlib import Path
+from common import GREETING  # the user's own file
+from rollstream import Environment
+
+def first(name):
+    try:
+        Path(name).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+class Echo(Environment):
+    def reset(self, seed, fault=None):
+        self.fault = fault
+        return f"{GREETING} {seed % 1000} {random.randrange(1000):03}"
+
+    async def step(self, action):
+        await asyncio.sleep(0)
+        if self.fault and first(f"fault-{hash(self.fault)}"):
+            return eval(self.fault)
+        return f"<{action}>", {"talk": 1, "end": 2 * (action == "bye")}, action == "bye"
+
+class Stuck(Echo):
+    def step(self, action):
+        if not first("one-goes-on"):
+            Path(f"stuck-{os.getpid()}").touch()
+            time.sleep(600)
+        return "", 1, True
+
+class Half(Environment):
+    def reset(self):
+        pass
+
+def add(a: int, b: int = 1) -> int:
+    """Add two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    Path("called").touch()
+    return a + b
+
+async def refuse(why: str):
+    """Fail."""
+    raise ValueError(why)
+
+def meet(count: int):
+    """Return once that many calls have begun."""
+    Path(f"here-{os.getpid()}").touch()
+    while len(list(Path().glob("here-*"))) < count:
+        time.sleep(0.05)
+    return "met"
+
+def untyped(a):
+    """Nothing."""
+
+def count_turns(completions, turns, **_):
+    return [len(own) + (reply == "bye") / 2 for reply, own in zip(completions, turns)]
+'''
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_tiny_model(tmp_path_factory.mktemp("long"), max_position_embeddings=4096)
+
+
+@pytest.fixture
+def within(tmp_path, model):
+    """Runs a scenario with these replies and settings."""
+    (tmp_path / "own.py").write_text(CODE)
+    (tmp_path / "common.py").write_text("GREETING = 'hello'")
+
+    def run(scenario, replies=(), sections=None, **environment):
+        async def main():
+            async with episodes_of(tmp_path, model, environment=environment, **(sections or {})) as table:
+                table.use(Scripted(table.tokenizer, replies))
+                run.text = lambda ids: table.tokenizer.decode(ids)
+                return await scenario(table)
+
+        return asyncio.run(main())
+
+    return run
+
+
+def test_an_episode_is_its_replies_with_the_observations_masked_between_them(within):
+    async def scenario(table):
+        groups = [await table.play(group_size=2), await table.play(id="2")]
+        scorer = Scorer(table.config, table.info.files())
+        await scorer.start()
+        group = decode(encode(Group(task=table.task(group_size=2), completions=groups[0])), Group)
+        scores = await scorer.score(group)
+        await scorer.close()
+        return *groups, scores
+
+    rewards = {"rewards": [{"use": "own.py:count_turns"}]}
+    replies = ["<think>hm</think> hi", "/s", "bye"]
+    (one, two), (other,), scores = within(scenario, replies, rewards, use="own.py:Echo")
+    assert within.text(one.episode.prompt) == f"<s>u:go\n\n{one.episode.observation}</s>a:"
+    assert one.episode.observation == two.episode.observation != other.episode.observation
+    # The second observation spells the stop token, and stays text.
+    assert within.text(one.token_ids) == "<think>hm</think> hi</s>u:<hi></s>a:/s</s>u:< /s></s>a:bye</s>"
+    assert within.text(one.token_ids[one.loss_mask]) == "<think>hm</think> hi</s>/s</s>bye</s>"
+    assert (one.finish_reason, one.episode.ending) == ("stop", "done")
+    expected = {"count_turns": 3.5, "environment": 5, "environment/talk": 3, "environment/end": 2}
+    assert scores.rewards == {name: [value] * 2 for name, value in expected.items()}
+
+
+@pytest.mark.parametrize(
+    ("limits", "tokens", "ending", "text"),
+    [
+        ({"max_turns": 2}, 900, "turn_limit", "abc</s>u:<abc></s>a:abc</s>"),
+        ({"max_turns": 2, "max_turn_tokens": 1}, 900, "turn_limit", "a</s>u:<a></s>a:a"),
+        ({}, 16, "token_limit", "abc</s>u:<abc></s>a:ab"),
+        ({}, 14, "token_limit", "abc</s>"),
+        ({"episode_timeout_s": 1e-9}, 900, "time_limit", "abc</s>"),
+    ],
+)
+def test_a_limit_ends_an_episode_with_what_it_has_earned(within, limits, tokens, ending, text):
+    play = lambda table: table.play(max_new_tokens=tokens)  # noqa: E731
+    (completion,) = within(play, ["abc"] * 3, use="own.py:Echo", **limits)
+    assert (completion.episode.ending, completion.finish_reason) == (ending, "length")
+    assert within.text(completion.token_ids) == text
+    assert [turn.reward for turn in completion.episode.turns] == [1] * (1 + text.count("a:"))
+
+
+FAULTS = {
+    "1 / 0": "ZeroDivisionError",
+    "os._exit(3)": "its process died in step (exit status 3)",
+    "os.kill(os.getpid(), signal.SIGKILL)": "signal 9",
+    "time.sleep(600)": "step ran past 3 s (environment.call_timeout_s)",
+    "('text', 1)": "not (observation, reward, done)",
+    "('text', float('nan'), False)": "must be a finite number",
+    "({'a': 1}, 0, False)": "must be text",
+}
+
+
+def test_a_fault_costs_one_episode_which_no_reward_sees(within):
+    async def scenario(table):
+        groups = await asyncio.gather(*(table.play({"fault": fault}, group_size=2) for fault in FAULTS))
+        scorer = Scorer(table.config, table.info.files())
+        await scorer.start()
+        scores = await scorer.score(Group(task=table.task(group_size=2), completions=groups[0]))
+        with pytest.raises(EpisodeFailed, match="NameError"):
+            await table.play({"fault": "alone"})
+        # Even the end of the process that the others are forked from costs only what is running.
+        with pytest.raises(EpisodeFailed, match="died"):
+            await table.play({"fault": "os.kill(os.getppid(), signal.SIGKILL), time.sleep(600)"})
+        return groups, scores, await table.play(group_size=3)
+
+    groups, scores, later = within(scenario, ["hi", "bye"], use="own.py:Echo", call_timeout_s=3)
+    for group, message in zip(groups, FAULTS.values(), strict=True):
+        done, failed = sorted(group, key=lambda completion: completion.episode.ending)
+        assert (done.episode.ending, failed.episode.ending, len(failed.token_ids)) == ("done", "failed", 0)
+        assert message in failed.episode.error
+    assert {*scores.rewards["environment"], *scores.rewards["finished"]} == {None, 4, 1}
+    assert scores.errors == []
+    assert [completion.episode.ending for completion in later] == ["done"] * 3
+
+
+def test_an_interrupt_keeps_finished_episodes_and_kills_the_others(within, tmp_path):
+    async def scenario(table):
+        playing = asyncio.ensure_future(table.play(group_size=3))
+        while len(list(tmp_path.glob("stuck-*"))) < 2 or not any(j.done() for j in table.episodes._running):
+            await asyncio.sleep(0.02)
+        table.episodes.interrupt()
+        return await playing
+
+    completions = within(scenario, ["hi"], use="own.py:Stuck")
+    assert sorted((c.finish_reason, len(c.token_ids)) for c in completions) == [*[("abort", 0)] * 2, ("stop", 3)]
+    pids = [int(path.name.removeprefix("stuck-")) for path in tmp_path.glob("stuck-*")]
+    wait_for(lambda: all(map(ended, pids)), "the episodes' processes to end")
+
+
+def ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_32_episodes_are_inside_a_blocking_tool_at_once(within):
+    replies = [tool_call("meet", count=32), "done"]
+    completions = within(lambda table: table.play(group_size=32), replies, tools=["own.py:meet"])
+    assert [completion.episode.turns[0].observation for completion in completions] == ["met"] * 32
+
+
+def test_a_bad_call_is_answered_with_an_error_and_runs_nothing(within, tmp_path):
+    bad = {
+        "<tool_call>add(1, 2)</tool_call>": "Error: the call is malformed",
+        '<tool_call>{"name": "add", "arguments": {"a": 1}}': "Error: the call is malformed",
+        '<tool_call>{"name": "add", "arguments": [1]}</tool_call>': "Error: the call is malformed",
+        tool_call("first", name_="x"): "Error: no tool is called 'first'; use add, refuse",
+        tool_call("add", a="__import__('os')"): "Error: a: Input should be a valid integer",
+        tool_call("add", b=1): "Error: a: Missing required argument",
+        tool_call("add", a=1, c=2): "Error: c: Unexpected keyword argument",
+        tool_call("refuse", why="no"): "Error: ValueError: no",
+    }
+    musing = f"<think>{tool_call('add', a=1)}</think>done"
+
+    async def scenario(table):
+        (refused,) = await table.play()
+        assert not (tmp_path / "called").exists()
+        table.use(Scripted(table.tokenizer, [tool_call("add", a=2, b=3) + tool_call("add", a="7"), "5"]))
+        return refused, *await table.play()
+
+    sections = {"sampling": {"max_new_tokens": 2000}}
+    refused, used = within(scenario, [*bad, musing], sections, tools=["own.py:add", "own.py:refuse"])
+    for turn, message in zip(refused.episode.turns[:-1], bad.values(), strict=True):
+        assert turn.observation.startswith(message)
+        assert (turn.tool_calls, turn.tool_failures) == (1, 1)
+    assert refused.episode.ending == used.episode.ending == "done"
+    assert within.text(used.token_ids[~used.loss_mask]) == "t:5</s>t:8</s>a:"
+
+    from transformers.utils import get_json_schema
+
+    space = {}
+    exec(CODE[CODE.index("def add") : CODE.index("async def refuse")], space)
+    expected = get_json_schema(space["add"])
+    del expected["function"]["return"]
+    expected["function"]["parameters"]["properties"]["b"]["default"] = 1
+    assert json.loads(within.text(used.episode.prompt).removeprefix("<s>").split("\n")[0])[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("environment", "message"),
+    [
+        ({"use": "own.py:Eco"}, "did you mean 'Echo'"),
+        ({"use": "own.py:Half"}, "has no method 'step'"),
+        ({"use": "own.py:Echo", "args": {"size": 1}}, "environment.args do not fit"),
+        ({"use": "chess"}, "'chess' is not built in"),
+        ({"tools": ["own.py:untyped"]}, "its parameter 'a' must have a type hint"),
+        ({"use": "own.py:Echo", "sections": {"algorithm": {"name": "priorzero"}}}, "no method 'valid_actions'"),
+    ],
+)
+def test_code_that_cannot_work_is_refused_at_the_start(within, environment, message):
+    with pytest.raises(InputError, match=message):
+        within(None, **environment)
