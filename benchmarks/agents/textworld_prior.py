@@ -27,6 +27,7 @@ def textworld_task(folder: Path) -> Settings:
         folder.mkdir(exist_ok=True)
         make_games(folder)
     changes = {
+        "run": {"worker_timeout_s": 120, "lease_s": 120},  # on a busy CPU, nobody should be taken for dead
         "model": {"dtype": "float32"},
         "data": {"train": str(folder / "train.jsonl"), "eval": str(folder / "test.jsonl")},
         "environment": {"folder": str(folder)},

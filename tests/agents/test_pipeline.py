@@ -34,20 +34,20 @@ class Gated:
         return "on", {"sevens": action.count("7"), "turns": 1}, self.turn == 3
 
 class Doors:
-    """Two rooms of four doors. A sign names the one that leads on."""
+    """Two rooms of four doors. A sign has the number of the one that leads on."""
 
     def reset(self, seed):
-        self.signs = ["abcd"[seed % 4], "abcd"[seed // 4 % 4]]
+        self.signs = f"{seed % 4}{seed // 4 % 4}"
         return f"sign {self.signs[0]}"
 
     def valid_actions(self):
         return ["a", "b", "c", "d", "a"]
 
     def step(self, action):
-        if action != self.signs[0]:
+        if action != "abcd"[int(self.signs[0])]:
             return "wall", 0, True
         self.signs = self.signs[1:]
-        return f"sign {''.join(self.signs)}", 0.5, not self.signs
+        return f"sign {self.signs}", 0.5, not self.signs
 
     def clone(self):
         return copy.copy(self)
@@ -124,7 +124,7 @@ def test_priorzero_teaches_the_prior_what_the_search_finds_and_resumes_from_the_
     pipeline.learner().finish()
 
     before, after = (pipeline.summary()["evaluation"][when] for when in ("before", "after"))
-    print(before, after, [round(line["priorzero/agreement"], 2) for line in pipeline.metrics()])
+    print(before["eval/test/reward"], after["eval/test/reward"], [round(line["priorzero/agreement"], 2) for line in pipeline.metrics()])
     assert before["eval/test/reward"] < 0.5 < 0.9 < after["eval/test/reward"]
     assert after["eval/test/prompts"] == after["eval/test/search/prompts"] == 16
     assert min(after["eval/test/search/reward"], before["eval/test/uniform_search/reward"]) > 0.9
