@@ -29,7 +29,10 @@ class Evaluation:
         if beside_training:
             self._budget = min(self._budget, config.learner.groups_per_step)
         self._todo = deque(
-            (name, player, prompt, 0) for name, rows in prompts.items() for prompt in rows for player in players
+            (name, player, prompt, 0)
+            for name, rows in prompts.items()
+            for prompt in rows
+            for player in players
         )
 
     @property

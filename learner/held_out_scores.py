@@ -50,8 +50,7 @@ def prompt_rewards(
     groups: Sequence[Scored], totals: Callable[[Scored], list[float | None]]
 ) -> dict[str, float]:
     """Mean reward by a digest of the prompt."""
-    return {
-        _digest(scored): fmean(values) for scored in groups if (values := _scored(totals(scored)))}
+    return {_digest(scored): fmean(values) for scored in groups if (values := _scored(totals(scored)))}
 
 
 def _digest(scored: Scored) -> str:

@@ -82,7 +82,9 @@ def _mostly(history: History, key: str, limits: dict[int, float]) -> str | None:
 
 
 def _truncated(history: History, config: Config) -> Iterator[Trouble]:
-    if share := _mostly(history, "completions/clipped_ratio", _MOST | {_SOME_STEPS: 0.85}):
+    # A game that is lost at its turn limit is no trouble.
+    key = "episodes/token_limit_ratio" if config.environment else "completions/clipped_ratio"
+    if share := _mostly(history, key, _MOST | {_SOME_STEPS: 0.85}):
         yield Trouble(
             "truncated",
             f"most completions are truncated at {config.sampling.max_new_tokens} tokens ({share})",
@@ -93,8 +95,9 @@ def _truncated(history: History, config: Config) -> Iterator[Trouble]:
 
 def _no_signal(history: History, config: Config) -> Iterator[Trouble]:
     limits = {KEPT: 0.9} if _mastered(history) else _MOST
-    # JEPO learns from groups whose rewards are equal.
-    if config.algorithm.name != "jepo" and (share := _mostly(history, "frac_reward_zero_std", limits)):
+    # JEPO and PriorZero learn from groups whose rewards are equal.
+    compares = config.algorithm.name in ("grpo", "gdpo")
+    if compares and (share := _mostly(history, "frac_reward_zero_std", limits)):
         more = "" if config.algorithm.dynamic_sampling else ", or set algorithm.dynamic_sampling"
         yield Trouble(
             "no_signal",

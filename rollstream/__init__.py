@@ -9,7 +9,17 @@ if TYPE_CHECKING:
     from rollstream.api import Config, InputError, QueueFull, Result, RunError, load_config, run, submit
     from rollstream.environment import Environment
 
-__all__ = ["Config", "Environment", "InputError", "QueueFull", "Result", "RunError", "load_config", "run", "submit"]
+__all__ = [
+    "Config",
+    "Environment",
+    "InputError",
+    "QueueFull",
+    "Result",
+    "RunError",
+    "load_config",
+    "run",
+    "submit",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -60,7 +60,9 @@ def examine(config: Config) -> Report:
         "duplicates": sum(found.duplicates for found in surveys),
         "prompt_limit": limit,
         "prompt_tokens": _spread(lengths),
-        "examples": [_example(prompt, info) for prompt in asyncio.run(_as_shown(config, info, examples or tried))],
+        "examples": [
+            _example(prompt, info) for prompt in asyncio.run(_as_shown(config, info, examples or tried))
+        ],
         "sources": [
             _source(source, found, weight / sum(data.weights))
             for source, found, weight in zip(data.sources, surveys, data.weights, strict=True)
@@ -102,8 +104,12 @@ def _source(source: OpenSource, found: Survey, share: float) -> Report:
     }
 
 
-def _held_out(prompts: list[Prompt], skipped: dict[str, int], questions: dict[bytes, str], of_episode: bool) -> Report:
-    shared = [[p.origin, questions[key]] for p in prompts if (key := question_key(p, of_episode)) in questions]
+def _held_out(
+    prompts: list[Prompt], skipped: dict[str, int], questions: dict[bytes, str], of_episode: bool
+) -> Report:
+    shared = [
+        [p.origin, questions[key]] for p in prompts if (key := question_key(p, of_episode)) in questions
+    ]
     return {
         "prompts": len(prompts),
         "skipped": skipped,

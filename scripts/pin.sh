@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 pin() {
     .venv/bin/python -m uv pip compile pyproject.toml --quiet --system-certs --universal --python-version 3.11 \
         --extra datasets --extra dev --extra embedded --extra reasoning-gym --extra s3 \
-        --extra tensorboard --extra wandb \
+        --extra openenv --extra tensorboard --extra wandb \
         --no-annotate --custom-compile-command "make pins" "$@" > /dev/null
 }
 

@@ -55,7 +55,10 @@ class Chat:
         if self._system and messages[0]["role"] not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": self._system})
         if observation and messages[-1]["role"] == "user":
-            messages[-1] = {**messages[-1], "content": f"{messages[-1]['content']}\n\n{self._inert(observation)}"}
+            messages[-1] = {
+                **messages[-1],
+                "content": f"{messages[-1]['content']}\n\n{self._inert(observation)}",
+            }
         elif observation:
             messages.append({"role": "user", "content": self._inert(observation)})
         if self._templated:
@@ -97,7 +100,9 @@ class Chat:
         return rest[min(stops) :]
 
     def _check(self, tools: Messages) -> None:
-        if tools and not (self._templated and self._render([_QUESTION], tools) != self._render([_QUESTION], None)):
+        if tools and not (
+            self._templated and self._render([_QUESTION], tools) != self._render([_QUESTION], None)
+        ):
             raise EpisodeFailed(f"{self.name} is missing, or has no place for tools")
         if not self._templated:
             return
@@ -107,7 +112,9 @@ class Chat:
         for answer in answers:
             second, third = (self._after_reply(earlier, [answer]) for earlier in ([_QUESTION], thought))
             if "sighting" not in second:
-                raise EpisodeFailed(f"{self.name} shows no {answer['role']} message after a reply's stop token")
+                raise EpisodeFailed(
+                    f"{self.name} shows no {answer['role']} message after a reply's stop token"
+                )
             if second != third:
                 raise EpisodeFailed(f"{self.name} writes a turn differently by its place in the conversation")
         if "musing" not in self._render(thought, None):

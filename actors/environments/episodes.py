@@ -118,6 +118,10 @@ class Episodes:
     async def _reset(self, play: Play, seat: Seat) -> None:
         task, prompt = play.task, play.task.prompt
         # A held-out row is the same game at each evaluation. A training row is a new one in each task.
-        key = prompt.identity(of_episode=True) if task.held_out else f"{self._config.run.seed} {task.id}".encode()
+        key = (
+            prompt.identity(of_episode=True)
+            if task.held_out
+            else f"{self._config.run.seed} {task.id}".encode()
+        )
         row = {"prompt": prompt.content, "answer": prompt.answer, **prompt.columns}
         play.observation = await seat.call("reset", row, zlib.crc32(key))

@@ -106,7 +106,9 @@ class Host:
             self._hatch, theirs = socket.socketpair()
             with theirs:
                 spec = self._spec | {"hatch": theirs.fileno()}
-                parent = self._parent = Process(self._settings.use or "tools", "environment", [theirs.fileno()])
+                parent = self._parent = Process(
+                    self._settings.use or "tools", "environment", [theirs.fileno()]
+                )
             try:
                 about = await parent.call(spec, max(LOAD_SECONDS, self._settings.call_timeout_s))
             except Ended as error:
@@ -143,7 +145,9 @@ class Host:
         try:
             return await asyncio.shield(opening)
         except asyncio.CancelledError:
-            opening.add_done_callback(lambda done: done.cancelled() or done.exception() or done.result().end())
+            opening.add_done_callback(
+                lambda done: done.cancelled() or done.exception() or done.result().end()
+            )
             raise
         except (InputError, Ended, OSError) as error:
             raise EpisodeFailed(f"no process could be started for it: {error}") from None

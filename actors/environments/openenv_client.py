@@ -62,7 +62,9 @@ class OpenEnv:
         if answer["type"] != "error":
             return result
         if result.get("code") == "VALIDATION_ERROR":
-            faults = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in result.get("errors", [])]
+            faults = [
+                f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in result.get("errors", [])
+            ]
             raise _Refused("; ".join(faults) or result["message"])
         hint = " Lower environment.max_episodes." if result.get("code") == "CAPACITY_REACHED" else ""
         raise RuntimeError(f"the OpenEnv server answers: {result.get('message')}{hint}")

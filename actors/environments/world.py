@@ -95,7 +95,9 @@ class Tool:
             raise InputError("a tool is a function with a docstring, which tells the model what it does")
         for p in inspect.signature(function).parameters.values():
             if p.annotation is p.empty or p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
-                raise InputError(f"its parameter '{p.name}' must have a type hint, and take one value by name")
+                raise InputError(
+                    f"its parameter '{p.name}' must have a type hint, and take one value by name"
+                )
         self._function = pydantic.validate_call(function)
         self._refusal = pydantic.ValidationError
         self.about = {

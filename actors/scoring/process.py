@@ -54,7 +54,9 @@ class Process:
             process_group=0,
         )
         ours, theirs = socket.socketpair()
-        boot = _BOOT.format(root=str(Path(__file__).parents[2]), package=_PACKAGES[kind], descriptor=theirs.fileno())
+        boot = _BOOT.format(
+            root=str(Path(__file__).parents[2]), package=_PACKAGES[kind], descriptor=theirs.fileno()
+        )
         with theirs:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", boot],

@@ -96,21 +96,29 @@ class Scorer:
         for completion in group.completions:
             ids, finished = completion.token_ids.tolist(), completion.finish_reason == "stop"
             if (episode := completion.episode) is None:
-                samples.append(replace(blank, text=self._decoder.decode(ids), token_ids=ids, finished=finished))
+                samples.append(
+                    replace(blank, text=self._decoder.decode(ids), token_ids=ids, finished=finished)
+                )
             elif episode.ending == "failed":
                 samples.append(None)
             else:
                 turns = [turn.model_dump(exclude={"decision"}) for turn in episode.turns]
                 text, own = turns[-1]["reply"] if turns else "", completion.token_ids[completion.loss_mask]
-                samples.append(replace(blank, text=text, token_ids=own.tolist(), finished=finished, turns=turns))
+                samples.append(
+                    replace(blank, text=text, token_ids=own.tolist(), finished=finished, turns=turns)
+                )
         return await self._score(samples)
 
     async def score_texts(self, prompt: Prompt, completions: list[str]) -> Scores:
         """Score ready text as if it had ended by itself at step 0."""
         blank, decoder = self._blank(prompt), self._decoder
-        samples = [replace(blank, text=t, token_ids=decoder.encode(t) if decoder else None) for t in completions]
+        samples = [
+            replace(blank, text=t, token_ids=decoder.encode(t) if decoder else None) for t in completions
+        ]
         if self._config.environment:  # each text stands for an episode of one turn
-            samples = [replace(s, turns=[Turn(reply=s.text).model_dump(exclude={"decision"})]) for s in samples]
+            samples = [
+                replace(s, turns=[Turn(reply=s.text).model_dump(exclude={"decision"})]) for s in samples
+            ]
         return await self._score(samples)
 
     async def close(self) -> None:

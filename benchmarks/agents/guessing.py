@@ -29,7 +29,13 @@ def guessing_task(folder: Path, turns: int, steps: int) -> Settings:
         "run": {"samples_per_step": 1},
         "model": {"name": str(folder / "model"), "dtype": "float32"},
         "data": {"train": str(folder / "train.jsonl"), "eval": str(folder / "test.jsonl")},
-        "environment": {"use": f"{GAME}:Guess", "args": {"highest": highest}, "max_turns": turns, "max_turn_tokens": 2, "max_episodes": 32},
+        "environment": {
+            "use": f"{GAME}:Guess",
+            "args": {"highest": highest},
+            "max_turns": turns,
+            "max_turn_tokens": 2,
+            "max_episodes": 32,
+        },
         "sampling": {"group_size": 8, "max_new_tokens": 48},
         "algorithm": {"max_staleness": 1},
         "learner": {"steps": steps, "groups_per_step": 8, "learning_rate": 1e-3},
@@ -48,7 +54,9 @@ def _teach_the_form(folder: Path, highest: int, steps: int = 60) -> None:
     optimiser, dice = torch.optim.AdamW(model.parameters(), 3e-3), random.Random(0)
     for _ in range(steps):
         said = [["guess", *dice.choices(["higher", "lower"], k=2)] for _ in range(16)]
-        texts = ["<s>" + "".join(f"u:{t}</s>a:{dice.randint(1, highest)}</s>" for t in turns) for turns in said]
+        texts = [
+            "<s>" + "".join(f"u:{t}</s>a:{dice.randint(1, highest)}</s>" for t in turns) for turns in said
+        ]
         ids = tokenizer(texts, add_special_tokens=False, padding=True, return_tensors="pt").input_ids
         model(ids, labels=ids).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
@@ -65,7 +73,9 @@ def main() -> None:
     for seed in range(3):
         run = train(results / "guessing" / f"seed{seed}.json", task | {"run": {"seed": seed}})
         before, after = (
-            "{:.3f} [{:.3f}, {:.3f}]".format(*(line[f"eval/test/reward{end}"] for end in ("", "/low", "/high")))
+            "{:.3f} [{:.3f}, {:.3f}]".format(
+                *(line[f"eval/test/reward{end}"] for end in ("", "/low", "/high"))
+            )
             for line in (run[0], run[-1])
         )
         gap = fmean(line["sampling/sampling_logp_difference/mean"] for line in run)

@@ -50,7 +50,9 @@ class Config(Section):
         if not (isinstance(environment, dict) and environment.get("use")):
             return values
         rewards = values.get("rewards", [])
-        if not isinstance(rewards, list) or any(isinstance(r, dict) and r.get("use") == REWARD for r in rewards):
+        if not isinstance(rewards, list) or any(
+            isinstance(r, dict) and r.get("use") == REWARD for r in rewards
+        ):
             return values
         return {**values, "rewards": [*rewards, {"use": REWARD}]}
 

@@ -172,7 +172,8 @@ def _turn_rewards(turns: list[Turn], total: float, config: Config) -> list[float
     """The environment's, weighted. What else the episode's total holds comes with the last turn."""
     own = next(reward for reward in config.rewards if reward.use == REWARD)
     rewards = [
-        own.weight * (sum(w * t.parts.get(part, 0) for part, w in own.parts.items()) if own.parts else t.reward)
+        own.weight
+        * (sum(w * t.parts.get(part, 0) for part, w in own.parts.items()) if own.parts else t.reward)
         for t in turns
     ]
     return [*rewards[:-1], total - sum(rewards[:-1])] if turns else []

@@ -38,6 +38,13 @@ _CHARTS = [
         "The log-likelihood of the reference.",
         {"jepo/bound": "training", "eval/(.+)/jepo/bound": r"\1"},
     ),
+    Chart(
+        "Learning",
+        "PriorZero's losses",
+        "Before their weights.",
+        {"priorzero/(supervised|return)_loss": r"\1"},
+    ),
+    Chart("Learning", "Turns", "Replies per episode.", {"episodes/mean_turns": "turns"}),
     Chart("Learning", "Length", "Tokens per completion.", {"completions/(mean|max)_length": r"\1"}),
     Chart(
         "Learning",

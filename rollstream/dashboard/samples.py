@@ -80,6 +80,7 @@ def one_group(folder: Path, step: int, task_id: str, wanted: Filter) -> Group | 
                 "answer": None if group["answer"] is None else _shown(group["answer"]),
                 "completions": list(map(_shown, group["completions"])),
                 "extras": extras,
+                "episodes": _all_shown(group.get("episodes")),
                 "passing": wanted.passing(group),
             }
     return None
@@ -92,6 +93,14 @@ def _plain(value: Any) -> str:
 def _shown(value: Any) -> str:
     """As text, since a browser would round a long integer, and with nothing in it left invisible."""
     return printable(_plain(value))
+
+
+def _all_shown(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_shown(key): _all_shown(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_all_shown, value))
+    return _shown(value) if isinstance(value, str) else value
 
 
 def _prompt_text(group: Group) -> str:

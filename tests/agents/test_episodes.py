@@ -3,7 +3,6 @@
 import asyncio
 import json
 
-
 import psutil
 import pytest
 
@@ -12,7 +11,6 @@ from actors.scoring import Scorer
 from common.errors import InputError
 from common.messages import Group, decode, encode
 from tests.support.episodes import Scripted, episodes_of, tool_call
-from tests.support.models import make_tiny_model
 from tests.support.waiting import wait_for
 
 CODE = '''
@@ -79,20 +77,17 @@ def count_turns(completions, turns, **_):
 '''
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return make_tiny_model(tmp_path_factory.mktemp("long"), max_position_embeddings=4096)
-
-
 @pytest.fixture
-def within(tmp_path, model):
+def within(tmp_path, long_model):
     """Runs a scenario with these replies and settings."""
     (tmp_path / "own.py").write_text(CODE)
     (tmp_path / "common.py").write_text("GREETING = 'hello'")
 
     def run(scenario, replies=(), sections=None, **environment):
         async def main():
-            async with episodes_of(tmp_path, model, environment=environment, **(sections or {})) as table:
+            async with episodes_of(
+                tmp_path, long_model, environment=environment, **(sections or {})
+            ) as table:
                 table.use(Scripted(table.tokenizer, replies))
                 run.text = lambda ids: table.tokenizer.decode(ids)
                 return await scenario(table)
@@ -186,7 +181,10 @@ def test_an_interrupt_keeps_finished_episodes_and_kills_the_others(within, tmp_p
         return await playing
 
     completions = within(scenario, ["hi"], use="own.py:Stuck")
-    assert sorted((c.finish_reason, len(c.token_ids)) for c in completions) == [*[("abort", 0)] * 2, ("stop", 3)]
+    assert sorted((c.finish_reason, len(c.token_ids)) for c in completions) == [
+        *[("abort", 0)] * 2,
+        ("stop", 3),
+    ]
     pids = [int(path.name.removeprefix("stuck-")) for path in tmp_path.glob("stuck-*")]
     wait_for(lambda: all(map(ended, pids)), "the episodes' processes to end")
 
@@ -249,7 +247,10 @@ def test_a_bad_call_is_answered_with_an_error_and_runs_nothing(within, tmp_path)
         ({"use": "own.py:Echo", "args": {"size": 1}}, "environment.args do not fit"),
         ({"use": "chess"}, "'chess' is not built in"),
         ({"tools": ["own.py:untyped"]}, "its parameter 'a' must have a type hint"),
-        ({"use": "own.py:Echo", "sections": {"algorithm": {"name": "priorzero"}}}, "no method 'valid_actions'"),
+        (
+            {"use": "own.py:Echo", "sections": {"algorithm": {"name": "priorzero"}}},
+            "no method 'valid_actions'",
+        ),
     ],
 )
 def test_code_that_cannot_work_is_refused_at_the_start(within, environment, message):

@@ -55,9 +55,13 @@ class Doors:
 
 
 def test_grpo_learns_to_heed_the_hints_of_the_guessing_game(pipeline):
-    pipeline.settings = merged(guessing_task(pipeline.folder / "task", turns=2, steps=40), {"run": {"dir": "run"}})
+    pipeline.settings = merged(
+        guessing_task(pipeline.folder / "task", turns=2, steps=40), {"run": {"dir": "run"}}
+    )
     pipeline.configure(generator={"engine": "transformers"}).train()
-    before, after = (pipeline.summary()["evaluation"][when]["eval/test/reward"] for when in ("before", "after"))
+    before, after = (
+        pipeline.summary()["evaluation"][when]["eval/test/reward"] for when in ("before", "after")
+    )
     print(before, after, [round(line["reward"], 2) for line in pipeline.metrics()])
     assert before < 0.75
     assert after > 0.85  # two guesses that ignore the hint find at most two secrets of three
@@ -124,7 +128,11 @@ def test_priorzero_teaches_the_prior_what_the_search_finds_and_resumes_from_the_
     pipeline.learner().finish()
 
     before, after = (pipeline.summary()["evaluation"][when] for when in ("before", "after"))
-    print(before["eval/test/reward"], after["eval/test/reward"], [round(line["priorzero/agreement"], 2) for line in pipeline.metrics()])
+    print(
+        before["eval/test/reward"],
+        after["eval/test/reward"],
+        [round(line["priorzero/agreement"], 2) for line in pipeline.metrics()],
+    )
     assert before["eval/test/reward"] < 0.5 < 0.9 < after["eval/test/reward"]
     assert after["eval/test/prompts"] == after["eval/test/search/prompts"] == 16
     assert min(after["eval/test/search/reward"], before["eval/test/uniform_search/reward"]) > 0.9

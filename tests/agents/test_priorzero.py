@@ -18,7 +18,7 @@ from learner.rows import RowResult
 from tests.support.groups import task
 from tests.support.policies import gradients, ordinary_copy, plain_results, row
 
-LOG_PROBS = [[-0.2, -0.4], [-1, -0.5, -0.3], [-2, -1]]
+LOG_PROBS = [[-0.2, -0.4], [-1, -0.5, -0.3], [-2.0, -1.0]]
 SCORES = [-0.3, -0.6, -1.5]
 
 
@@ -150,7 +150,9 @@ def test_the_gradient_is_that_of_the_whole_loss_however_the_rows_are_split(tiny_
     model, returns = ordinary_copy(policy, tiny_model), torch.tensor([0.9, 1, 0.5, 0, 0, 0])
     advantages, loss = (returns - returns.mean()) / (returns.std() + 1e-4), 0
     for (decision, sampler, _), advantage in zip(sum(episodes, []), advantages, strict=True):  # noqa: RUF017
-        scores = torch.stack([plain_results(model, row(decision.prompt, a))[0].mean() for a in decision.actions])
+        scores = torch.stack(
+            [plain_results(model, row(decision.prompt, a))[0].mean() for a in decision.actions]
+        )
         own, ratio = scores[decision.chosen], (scores[decision.chosen] - sampler[0]).exp()
         if target == "choice":
             loss += 0.5 * -own + 0.3 * -advantage * own
@@ -186,7 +188,9 @@ class Corridor:
 def test_the_search_overrules_the_prior_only_for_a_reward_within_reach():
     def visits(horizon, simulations=200):
         corridor = Corridor()
-        found = Search(simulations, 5, 0.9, horizon, random.Random(0)).visits(corridor, {"quit": 0.7, "on": 0.3})
+        found = Search(simulations, 5, 0.9, horizon, random.Random(0)).visits(
+            corridor, {"quit": 0.7, "on": 0.3}
+        )
         assert (sum(found), corridor.place) == (simulations, 0)
         return found
 
@@ -200,7 +204,10 @@ def test_the_search_overrules_the_prior_only_for_a_reward_within_reach():
         (["environment=null"], "priorzero searches in an environment"),
         (["algorithm.loss=cispo"], "algorithm.loss would have no effect: PriorZero"),
         (["environment.max_turn_tokens=4"], "writes no replies"),
-        (["algorithm.name=grpo", "algorithm.priorzero.history=2"], "algorithm.priorzero would have no effect"),
+        (
+            ["algorithm.name=grpo", "algorithm.priorzero.history=2"],
+            "algorithm.priorzero would have no effect",
+        ),
         (["algorithm.name=jepo"], "cannot train on episodes"),
         (["environment.use=null"], "name an environment in `use`, or functions in `tools`"),
         (["data.train.0.system_prompt=hello"], "move a source's system_prompt to data.system_prompt"),

@@ -52,7 +52,9 @@ def appended(chat, reply, answer):
 
 def rendered(chat, *later, tools=None):
     messages = [said("user", "go\n\nnorth"), *later]
-    return chat.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=True)
+    return chat.tokenizer.apply_chat_template(
+        messages, tools=tools, tokenize=False, add_generation_prompt=True
+    )
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "llama3_1", "gemma3", "phi3"])
@@ -92,7 +94,9 @@ def test_another_form_of_call_needs_a_response_template():
     with pytest.raises(InputError, match="writes calls in a form that is not known here"):
         CallReader(chat, TOOLS)
     chat.tokenizer.response_template = qwen3_5_template
-    reply = "hm</think>\n\n<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
+    reply = (
+        "hm</think>\n\n<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
+    )
     before = chat.opening(Prompt(token_ids=[5], content="go"), "")
     assert CallReader(chat, TOOLS).read(reply, before, chat.action(reply)) == [("add", '{"a": 1}', "")]
 

@@ -26,7 +26,8 @@ def pins(name):
 @pytest.mark.parametrize("file", ["cpu.txt", "cuda.txt"])
 def test_every_range_has_a_pin_within_it(file):
     pinned = [(name.removesuffix("-cpu"), version) for name, version in pins(file)]
-    extras = [wanted for extra, ranges in EXTRAS.items() if extra != "mlflow" for wanted in ranges]
+    unpinned = ("mlflow", "textworld")
+    extras = [wanted for extra, ranges in EXTRAS.items() if extra not in unpinned for wanted in ranges]
     for wanted in map(Requirement, [*PROJECT["dependencies"], *extras]):
         versions = [version for name, version in pinned if name == canonicalize_name(wanted.name)]
         assert versions and all(version in wanted.specifier for version in versions), f"{wanted}: make pins"

@@ -12,14 +12,14 @@ from actors.environments.episodes import open_episodes
 from common.config import build_config
 from common.messages import Group, Scored, Scores, Settings, Task, decode, encode
 from learner.algorithms import Algorithm
-from learner.data.prompts import PromptMaker
 from learner.data.columns import recognise
+from learner.data.prompts import PromptMaker
 from learner.model_info import load_model_info
 from learner.policy import Policy
 from tests.support.engines import STOP_IDS
-from tests.support.policies import gradients, ordinary_copy
 from tests.support.models import EOS
 from tests.support.pipeline import merged
+from tests.support.policies import gradients, ordinary_copy
 
 
 def tool_call(name, **arguments):
@@ -52,7 +52,9 @@ class Table:
 
     def task(self, row=None, **fields):
         row, layout = {"prompt": "go", **(row or {})}, self.config.data.layout()
-        prompt = PromptMaker(self.config, self.info, layout).make(row, "row", recognise(layout, [row], "", False))
+        prompt = PromptMaker(self.config, self.info, layout).make(
+            row, "row", recognise(layout, [row], "", False)
+        )
         sampling = self.config.sampling.model_dump() | {"group_size": 1}
         return Task(**{"id": "1", "prompt": prompt, "version": 0, **sampling, **fields})
 

@@ -17,8 +17,10 @@ export function showErrors(status) {
 
 function kind(key, count, problems) {
   const name = key.slice(key.indexOf("/") + 1);
-  const title = key.startsWith("reward_errors/")
-    ? `The reward “${name}” failed in ${plural(count, "group")}` : `${plural(count, "message")} set aside: ${name}`;
+  const title = {
+    reward_errors: `The reward “${name}” failed in ${plural(count, "group")}`,
+    episode_errors: `${plural(count, "episode")} failed`,
+  }[key.split("/")[0]] ?? `${plural(count, "message")} set aside: ${name}`;
   return el("div.card.problems",
     el("h2", title, problems.length < count && el("span.muted", ` · the latest ${problems.length} are kept`)),
     problems.toReversed().map(problem));

@@ -1,5 +1,6 @@
 // Reading completions. The list follows the run until the reader picks a group or sets a filter.
 
+import { episodeView } from "./episodes.js";
 import { byId, el, empty, figure, fill, latestOnly, plural, whole } from "./page.js";
 
 const PAGE = 40;
@@ -86,22 +87,24 @@ function groupView(group) {
       [`Step ${whole(group.step)}`, `task ${group.task_id}`, group.origin].filter(Boolean).join(" · "),
       ` · ${plural(completions.length, "completion")}, highest advantage first`,
       el("span.keys", el("kbd", "j"), " older ", el("kbd", "k"), " newer")),
-    el(`div.completions.${longest > 400 ? "long" : ""}`, order.map((index) => completionView(group, index))));
+    el(`div.completions.${longest > 400 || group.episodes ? "long" : ""}`, order.map((index) => completionView(group, index))));
 }
 
 function completionView(group, index) {
   const [text, advantage, versions] = [group.completions[index], group.advantages[index], group.versions[index]];
-  const spanned = versions.length > 1 ? `v${versions[0]}–${versions.at(-1)}` : `v${versions[0]}`;
+  const spanned = versions.length > 1 ? `v${versions[0]}–${versions.at(-1)}` : versions.map((each) => `v${each}`)[0];
+  const episode = group.episodes?.[index];
   return el(`section.card.completion.${tone(advantage)}-edge.${group.passing[index] ? "" : "passed-over"}`,
     el("div.scores",
       el(`b.${tone(advantage)}`, { title: "advantage" }, `${advantage > 0 ? "+" : ""}${advantage.toFixed(2)}`),
       Object.entries(group.rewards).map(([name, values]) =>
         el("span.tag", `${name} `, el("b", values[index] == null ? "unscored" : figure(values[index]))))),
-    el("div.text", text ? marked(text) : el("span.muted", "(empty)")),
+    episode ? episodeView(episode, marked) : el("div.text", text ? marked(text) : el("span.muted", "(empty)")),
     Object.entries(group.extras).map(([name, values]) =>
       values.length === group.completions.length && el("p.extra", el("b", `${name}: `), values[index])),
-    el("footer", `${plural(group.lengths[index], "token")} · ${spanned}`,
-      group.finish_reasons[index] === "length" && el("span.tag.warning", "truncated")));
+    el("footer", [episode && plural(episode.turns.length, "turn"), plural(group.lengths[index], "token"), spanned].filter(Boolean).join(" · "),
+      (episode ? episode.ending !== "done" : group.finish_reasons[index] === "length")
+        && el("span.tag.warning", episode?.ending.replace("_", " ") ?? "truncated")));
 }
 
 function refilter() {

@@ -1,0 +1,127 @@
+"""TextWorld on games from its generator, OpenEnv against its own server, and the examples."""
+
+import asyncio
+import importlib.util
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+
+from actors.environments.host import EpisodeFailed
+from common.config import load_config
+from common.errors import InputError
+from rollstream.check import examine
+from tests.support.episodes import Scripted, episodes_of, tool_call
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+
+
+def play(folder, model, environment, replies, *rows, **task):
+    """A group for each row, one after the other."""
+
+    async def main():
+        async with episodes_of(folder, model, environment=environment) as table:
+            table.use(Scripted(table.tokenizer, replies))
+            return [[each.episode for each in await table.play(row, **task)] for row in rows]
+
+    return asyncio.run(main())
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("textworld"), reason="needs the `textworld` extra")
+def test_textworld(tmp_path, long_model):
+    from actors.environments.textworld_game import TextWorld
+    from examples.textworld.make_games import make_games
+
+    make_games(tmp_path, train=0, test=1)
+    row = json.loads((tmp_path / "test.jsonl").read_text())
+    (solution,) = json.loads((tmp_path / row["game"]).with_suffix(".json").read_text())["quests"][0][
+        "commands"
+    ]
+    ((episode,),) = play(tmp_path, long_model, {"use": "textworld"}, ["save", "look", solution.upper()], row)
+    refused, look, _ = episode.turns
+    assert [turn.reward for turn in episode.turns] == [0, 0, 1]
+    assert refused.observation.startswith("You cannot do that") and solution in refused.observation
+    assert look.observation.startswith("-= ") and look.observation in episode.observation
+    assert "$$" not in episode.observation and ">" not in episode.observation
+
+    game = TextWorld(describe_rooms=False)
+    assert game.reset(str(tmp_path / row["game"])).endswith("=-")
+    actions = game.valid_actions()
+    for action in actions:
+        clone = game.clone()
+        assert clone.step(action)[1:] == (action == solution,) * 2
+        clone.close()
+    assert game.valid_actions() == actions
+    assert game.step(solution)[1:] == (1, True)
+
+
+@pytest.fixture
+def openenv_url():
+    """OpenEnv and vLLM want different versions of `mcp`, so the server may need a Python of its own."""
+    python = os.environ.get("ROLLSTREAM_OPENENV_PYTHON")
+    if not (python or importlib.util.find_spec("openenv")):
+        pytest.skip("set ROLLSTREAM_OPENENV_PYTHON to a Python that has OpenEnv")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        script, url = (
+            Path(__file__).with_name("openenv_server.py"),
+            f"http://127.0.0.1:{listener.getsockname()[1]}",
+        )
+        command = [python or sys.executable, script, str(listener.fileno())]
+        server = subprocess.Popen(command, pass_fds=[listener.fileno()])
+    try:
+        httpx.get(f"{url}/health", trust_env=False, timeout=300).raise_for_status()
+        yield url
+    finally:
+        server.kill()
+        server.wait()
+
+
+def test_openenv(tmp_path, long_model, openenv_url, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+
+    def served(replies, *rows, group_size=1, **args):
+        environment = {"use": "openenv", "args": {"url": openenv_url, **args}}
+        return play(tmp_path, long_model, environment, replies, *rows, group_size=group_size)
+
+    row, fields = {"seed": 7, "options": {"goal": 3}}, {"action_field": "amount", "observation_field": "text"}
+    # The server has three places, so the second group shows that the first gave them back.
+    for group in served(["1", "many", "2"], row, row, group_size=3, **fields):
+        for episode in group:
+            first, refused, last = episode.turns
+            assert (episode.observation, episode.ending) == ("reach 3, seed 7", "done")
+            assert (first.observation, first.reward, last.observation, last.reward) == ("at 1", 0, "at 3", 1)
+            assert refused.observation.startswith("Error: amount: Input should be a valid integer")
+
+    ((episode,),) = served(["five", '{"amount": 5}'], {})
+    seen = [turn.observation for turn in episode.turns]
+    assert seen == ["Error: reply with one JSON object.", '{"text": "at 5", "total": 5}']
+    with pytest.raises(EpisodeFailed, match="the counter broke"):
+        served(["-1"], {}, **fields)
+
+
+def test_the_calculator(long_model):
+    calls = [
+        tool_call("calculate", a=1234, operation=sign, b=b) for sign, b in (("*", 567), ("/", 0), ("**", 9))
+    ]
+    environment = load_config(EXAMPLES / "calculator/config.yaml").environment.model_dump()
+    ((episode,),) = play(EXAMPLES, long_model, environment, [*calls, "699678"], {})
+    product, by_zero, power, _ = (turn.observation for turn in episode.turns)
+    assert (product, episode.ending) == ("699678", "done")
+    assert by_zero.startswith("Error: ZeroDivisionError") and power.startswith(
+        "Error: operation: Input should"
+    )
+
+
+def test_check_shows_the_prompt_with_its_tools_and_finds_a_broken_reset(long_model):
+    report = examine(load_config(EXAMPLES / "calculator/config.yaml", [f"model.name={long_model}"]))
+    assert "Work out one step of arithmetic." in report["examples"][0]["text"]
+    game, model = EXAMPLES / "guessing_game/config.yaml", f"model.name={long_model}"
+    report = examine(load_config(game, [model]))
+    assert (report["warnings"], report["held_out"]["test"]["prompts"]) == ([], 50)
+    with pytest.raises(InputError, match=r"(?s)the environment fails on train.jsonl:1.*randint"):
+        examine(load_config(game, [model, "environment.args.highest=0"]))
