@@ -1,7 +1,7 @@
 """The tokens around the model's replies. A reply itself is never rendered or encoded: its ids are kept.
 
-What comes between two replies is found by rendering a stand-in reply and the new messages, and taking the text
-from the stand-in's stop token on. So a template that would rewrite earlier turns never gets to see them.
+What comes between two replies is found by rendering a stand-in reply and the new messages, and taking
+the text from the stand-in's stop token on. So a template that would rewrite earlier turns never sees them.
 """
 
 import re

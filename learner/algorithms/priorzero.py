@@ -1,7 +1,7 @@
 """PriorZero's update (arXiv:2605.12289): imitate the search, and favour actions that led to high returns.
 
-Each turn is one sample, and an action's score is the mean log-prob of its tokens. The search chose the action,
-not the model, so no importance weight applies, and the loss on returns is no unbiased policy gradient.
+Each turn is one sample, and an action's score is the mean log-prob of its tokens. The search chose the
+action, so no importance weight applies, and the loss on returns is no unbiased policy gradient.
 """
 
 import math
