@@ -1,11 +1,11 @@
 """Episodes through the real roles and Redis."""
 
+import json
 import signal
 
 import pytest
 
-from benchmarks.agents.guessing import guessing_task
-from tests.support.pipeline import merged
+from tests.support.models import make_tiny_model
 
 GAMES = '''
 import copy, os, time
@@ -33,6 +33,18 @@ class Gated:
                 pass
         return "on", {"sevens": action.count("7"), "turns": 1}, self.turn == 3
 
+class Password:
+    """The answer to the first reply is a letter, and the second reply must be that letter's number."""
+
+    def reset(self, seed):
+        self.secret, self.told = seed % 3, False
+
+    def step(self, action):
+        if self.told:
+            return "", action == "123"[self.secret], True
+        self.told = True
+        return "abc"[self.secret], 0, False
+
 class Doors:
     """Two rooms of four doors. A sign has the number of the one that leads on."""
 
@@ -54,17 +66,29 @@ class Doors:
 '''
 
 
-def test_grpo_learns_to_heed_the_hints_of_the_guessing_game(pipeline):
-    pipeline.settings = merged(
-        guessing_task(pipeline.folder / "task", turns=2, steps=40), {"run": {"dir": "run"}}
-    )
-    pipeline.configure(generator={"engine": "transformers"}).train()
-    before, after = (
-        pipeline.summary()["evaluation"][when]["eval/test/reward"] for when in ("before", "after")
-    )
+def write_game(project, prompt, seeds):
+    (project.folder / "games.py").write_text(GAMES)
+    (project.folder / "train.jsonl").write_text(json.dumps({"prompt": prompt}) + "\n")
+    rows = [json.dumps({"prompt": prompt, "seed": seed}) + "\n" for seed in range(seeds)]
+    (project.folder / "test.jsonl").write_text("".join(rows))
+    project.configure(data={"eval": "test.jsonl"}, rewards=[])
+
+
+def test_grpo_learns_a_game_that_only_the_feedback_can_win(pipeline):
+    make_tiny_model(pipeline.folder / "model", chat=False, alphabet="abc123")
+    write_game(pipeline, "a", seeds=12)
+    pipeline.configure(
+        model={"name": "./model"},
+        environment={"use": "games.py:Password", "max_turn_tokens": 1, "max_episodes": 24},
+        algorithm={"max_staleness": 1},
+        sampling={"group_size": 4},
+        learner={"steps": 36, "groups_per_step": 6, "learning_rate": 1.5e-3},
+        evaluation={"group_size": 4},
+    ).train()
+    before, after = (pipeline.summary()["evaluation"][at]["eval/test/reward"] for at in ("before", "after"))
     print(before, after, [round(line["reward"], 2) for line in pipeline.metrics()])
-    assert before < 0.75
-    assert after > 0.85  # two guesses that ignore the hint find at most two secrets of three
+    assert before < 0.4
+    assert after > 0.55  # without the feedback, the best is a third
     assert max(line["sample/staleness_max"] for line in pipeline.metrics()) <= 1
 
 
@@ -108,17 +132,12 @@ def test_generators_that_end_in_mid_episode_lose_no_task(pipeline):
 
 
 def test_priorzero_teaches_the_prior_what_the_search_finds_and_resumes_from_the_journal(pipeline):
-    (pipeline.folder / "games.py").write_text(GAMES)
-    (pipeline.folder / "train.jsonl").write_text('{"prompt": "go"}\n')
-    rows = [f'{{"prompt": "go", "seed": {seed}}}\n' for seed in range(16)]
-    (pipeline.folder / "test.jsonl").write_text("".join(rows))
-    pipeline.settings["rewards"] = []
+    write_game(pipeline, "go", seeds=16)
     pipeline.configure(
-        data={"eval": "test.jsonl"},
         environment={"use": "games.py:Doors", "max_episodes": 8},
         algorithm={"name": "priorzero", "max_staleness": 1, "priorzero": {"simulations": 50}},
         sampling={"group_size": 1},
-        learner={"steps": 40, "groups_per_step": 8, "checkpoint_every": 4},
+        learner={"steps": 14, "groups_per_step": 8, "checkpoint_every": 4},
         evaluation={"temperature": 0},
     )
     pipeline.reward_worker(), pipeline.generator()
@@ -128,16 +147,11 @@ def test_priorzero_teaches_the_prior_what_the_search_finds_and_resumes_from_the_
     pipeline.learner().finish()
 
     before, after = (pipeline.summary()["evaluation"][when] for when in ("before", "after"))
-    print(
-        before["eval/test/reward"],
-        after["eval/test/reward"],
-        [round(line["priorzero/agreement"], 2) for line in pipeline.metrics()],
-    )
     assert before["eval/test/reward"] < 0.5 < 0.9 < after["eval/test/reward"]
     assert after["eval/test/prompts"] == after["eval/test/search/prompts"] == 16
     assert min(after["eval/test/search/reward"], before["eval/test/uniform_search/reward"]) > 0.9
     metrics = pipeline.metrics()
-    assert [line["step"] for line in metrics] == list(range(1, 41))
+    assert [line["step"] for line in metrics] == list(range(1, 15))
     assert metrics[0]["sampling/sampling_logp_difference/max"] < 1e-3
     assert metrics[0]["priorzero/valid_actions"] == 4
     for line in metrics:

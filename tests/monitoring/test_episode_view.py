@@ -31,7 +31,7 @@ def test_an_episode_is_shown_turn_by_turn_and_stays_text(project):
     append_lines(project.run_dir / "samples.jsonl", [group])
     _, url = start_dashboard(project, "config.yaml")
 
-    with chromium() as browser, watched_page(browser, f"{url}#samples") as page:
+    with chromium() as browser, watched_page(browser, f"{url.rstrip('/')}/#samples") as page:
         expect(page.locator(".turn .reply")).to_have_text(["call", HOSTILE])
         told = ["a hall", "Error: no\\x1b", HOSTILE, f"ValueError: {HOSTILE}"]
         expect(page.locator(".observation")).to_have_text(told)
@@ -39,4 +39,3 @@ def test_an_episode_is_shown_turn_by_turn_and_stays_text(project):
         expect(page.locator(".turn .extra")).to_contain_text(f"{HOSTILE}: 24 visits, prior 0.25")
         footers = ["2 turns · 9 tokens · v0–1turn limit", "0 turns · 0 tokensfailed"]
         expect(page.locator(".completion footer")).to_have_text(footers)
-        page.screenshot(path="/tmp/w/agents-scratch/shot.png")
