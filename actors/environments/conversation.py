@@ -53,7 +53,8 @@ class Conversation:
 
 
 async def _call_tools(play: Play, seat: Seat, reply: str, calls: list[Call]) -> Messages:
-    messages, failures = [], 0
+    messages: Messages = []
+    failures = 0
     for name, arguments, error in calls:
         try:
             result, failed = (error, True) if error else await seat.call("call_tool", name, arguments)

@@ -91,7 +91,7 @@ class Tool:
         import pydantic
 
         self.name: str = getattr(function, "__name__", "")
-        if not (inspect.isroutine(function) and function.__doc__):
+        if not (self.name and function.__doc__) or inspect.isclass(function):
             raise InputError("a tool is a function with a docstring, which tells the model what it does")
         for p in inspect.signature(function).parameters.values():
             if p.annotation is p.empty or p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
@@ -103,7 +103,7 @@ class Tool:
         self.about = {
             "name": self.name,
             "docstring": inspect.getdoc(function),
-            "parameters": pydantic.TypeAdapter(function).json_schema(),
+            "parameters": pydantic.TypeAdapter[Any](function).json_schema(),
         }
 
     def call(self, arguments: str) -> tuple[str, bool]:
