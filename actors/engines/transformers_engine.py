@@ -146,6 +146,7 @@ class TransformersEngine:
             if (command := self._commands.get()) is None:
                 return False
             command()
+            self._turns += 1  # scoring is progress too
             del command  # a swap's holds the new weights
         return True
 
