@@ -7,7 +7,7 @@ import json
 import math
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from common.errors import InputError
 
@@ -103,7 +103,7 @@ class Tool:
         self.about = {
             "name": self.name,
             "docstring": inspect.getdoc(function),
-            "parameters": pydantic.TypeAdapter[Any](function).json_schema(),
+            "parameters": pydantic.TypeAdapter(cast(Any, function)).json_schema(),
         }
 
     def call(self, arguments: str) -> tuple[str, bool]:
