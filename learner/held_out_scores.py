@@ -68,7 +68,7 @@ def held_out_scores(groups: Sequence[Scored], rewards: dict[str, float], config:
     scores |= episode_metrics(groups) | {
         "version_min": min(versions),
         "version_max": max(versions),
-        "completions/mean_length": fmean(len(completion.token_ids) for completion in completions),
+        "completions/mean_length": fmean(int(completion.loss_mask.sum()) for completion in completions),
         "completions/clipped_ratio": fmean(
             completion.finish_reason == "length" for completion in completions
         ),

@@ -77,6 +77,10 @@ def held_out_lines(config: Config, evaluations: dict[str, dict[str, float]]) -> 
                 lines.append(
                     f"  Warning ({label}): {failed:.0f} prompts failed or had no score, and are left out."
                 )
+            if share := column.get("episodes/failed_ratio"):
+                lines.append(
+                    f"  Warning ({label}): {100 * share:.3g}% of the episodes failed, and are left out."
+                )
             if share := column.get("reward_error_ratio"):
                 lines.append(
                     f"  Warning ({label}): a reward failed on {100 * share:.3g}% of the completions. "

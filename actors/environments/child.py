@@ -1,7 +1,7 @@
 """A freshly started process that imports the user's code once, and forks a process for each episode at once.
 
 So blocking code needs no threads, and a hang or a crash takes one episode with it. A fork that has ended its
-episode cleanly is given another.
+episode cleanly is given another, unless there are tools.
 """
 
 import contextlib
@@ -28,6 +28,9 @@ from ..user_code import load_function
 from . import BUILT_IN
 from .search import Search
 from .world import Tool, World
+
+_OWNER = "ROLLSTREAM_EPISODE_PROCESS"
+"""Marks what a fork starts, which has another parent once the fork has crashed."""
 
 
 def _requests(channel: socket.socket) -> Iterator[Any]:
@@ -136,6 +139,7 @@ def _fork(stage: _Stage, hatch: socket.socket) -> int:
         channel.set_inheritable(False)
         if pid := os.fork():
             return pid
+        os.environ[_OWNER] = f"{os.getppid()} {os.getpid()}"
         try:
             for method, arguments in _requests(channel):
                 try:
@@ -147,10 +151,19 @@ def _fork(stage: _Stage, hatch: socket.socket) -> int:
             os._exit(0)
 
 
+def _orphans_of(pid: int) -> Iterator[psutil.Process]:
+    for other in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(other) == os.getpgrp():
+                process = psutil.Process(other)
+                if process.environ().get(_OWNER) == f"{os.getpid()} {pid}":
+                    yield process
+
+
 def _end(pid: int) -> int:
     """Kill a fork and what it started. Its id cannot have been reused, since only this reaps it."""
     with contextlib.suppress(psutil.Error):
-        for process in psutil.Process(pid).children(recursive=True):
+        for process in psutil.Process(pid).children(recursive=True) or _orphans_of(pid):
             with contextlib.suppress(psutil.Error):
                 process.kill()
     os.kill(pid, signal.SIGKILL)

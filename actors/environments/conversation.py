@@ -32,11 +32,14 @@ class Conversation:
             play.append(reply)
             closed = reply.finish_reason == "stop"
             text = self.decoder.decode(reply.token_ids[: -1 if closed else None].tolist())
+            # Where the template opens the think block, a reply that is cut off has neither tag.
+            thinking = self.decoder.decode(before[-8:].tolist()).rstrip().endswith("<think>")
+            whole = f"<think>{text}" if thinking else text
 
-            if calls := self.calls and self.calls.read(text, before, reply.token_ids):
+            if calls := self.calls and self.calls.read(whole, before, reply.token_ids):
                 messages = await _call_tools(play, seat, text, calls)
             elif play.settings.use:
-                observation, done = await play.step(seat, text, after_reasoning(text))
+                observation, done = await play.step(seat, text, after_reasoning(whole))
                 if done:
                     return "done"
                 messages = [{"role": "user", "content": observation}]

@@ -131,8 +131,11 @@ class Host:
             await self._clean_up(seat)
             seat.end()
             raise
-        if await self._clean_up(seat):
+        # Tools keep any state in their module, where the next episode would find it.
+        if await self._clean_up(seat) and not self.tools:
             self._idle.append(seat)
+        else:
+            seat.end()
 
     async def _new_seat(self) -> Seat:
         async def opened() -> Seat:

@@ -27,6 +27,9 @@ class Planner:
         history: list[str] = []
         while texts := await seat.call("valid_actions"):
             prompt = self._prompt(play, history)
+            if play.turns and len(prompt) > play.prompt_limit:
+                return "token_limit"
+            play.fitting(prompt)
             encoded = {text: self._chat.action(text) for text in texts}
             actions = {text: ids for text, ids in encoded.items() if len(ids) < play.room}
             if not actions:
@@ -51,7 +54,7 @@ class Planner:
         while True:
             prompt = self._chat.opening(play.task.prompt, "\n".join([play.observation, *recent]).strip())
             if len(prompt) <= play.prompt_limit or len(recent) <= 1:
-                return play.fitting(prompt)
+                return prompt
             del recent[0]
 
     async def _score(self, play: Play, prompt: TokenIds, actions: list[TokenIds]) -> list[Completion]:

@@ -1,6 +1,7 @@
 """Environments and tools in their real processes, with scripted replies."""
 
 import asyncio
+import contextlib
 import json
 
 import psutil
@@ -11,10 +12,11 @@ from actors.scoring import Scorer
 from common.errors import InputError
 from common.messages import Group, decode, encode
 from tests.support.episodes import Scripted, episodes_of, tool_call
+from tests.support.models import CHAT_TEMPLATE
 from tests.support.waiting import wait_for
 
 CODE = '''
-import asyncio, os, random, signal, time
+import asyncio, os, random, signal, subprocess, time
 from pathlib import Path
 from common import GREETING  # the user's own file
 from rollstream import Environment
@@ -68,6 +70,28 @@ def meet(count: int):
     while len(list(Path().glob("here-*"))) < count:
         time.sleep(0.05)
     return "met"
+
+NOTES = []
+
+def note(text: str):
+    """Remember."""
+    NOTES.append(text)
+    return " ".join(NOTES)
+
+def start_and_crash():
+    """Leave a process behind."""
+    Path("orphan").write_text(str(subprocess.Popen(["sleep", "600"]).pid))
+    os._exit(1)
+
+class Wordy(Echo):
+    def valid_actions(self):
+        return ["on"]
+
+    def clone(self):
+        return self
+
+    def step(self, action):
+        return "x" * 100, 1, False
 
 def untyped(a):
     """Nothing."""
@@ -200,6 +224,42 @@ def test_32_episodes_are_inside_a_blocking_tool_at_once(within):
     replies = [tool_call("meet", count=32), "done"]
     completions = within(lambda table: table.play(group_size=32), replies, tools=["own.py:meet"])
     assert [completion.episode.turns[0].observation for completion in completions] == ["met"] * 32
+
+
+def test_what_a_tool_keeps_does_not_reach_the_next_episode(within):
+    async def scenario(table):
+        return [*await table.play({"prompt": "a"}), *await table.play({"prompt": "b"})]
+
+    completions = within(scenario, [tool_call("note", text="once"), "done"], tools=["own.py:note"])
+    assert [completion.episode.turns[0].observation for completion in completions] == ["once"] * 2
+
+
+def test_what_a_crashed_episode_started_ends_with_it(within, tmp_path):
+    async def scenario(table):
+        with pytest.raises(EpisodeFailed, match="died"):
+            await table.play()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            orphan = psutil.Process(int((tmp_path / "orphan").read_text()))
+            wait_for(lambda: orphan.status() == psutil.STATUS_ZOMBIE, "the orphan to end")
+
+    within(scenario, [tool_call("start_and_crash")], tools=["own.py:start_and_crash"])
+
+
+def test_a_thought_that_the_template_opened_and_a_limit_cut_off_calls_nothing(within, tmp_path):
+    template = CHAT_TEMPLATE.replace("a:{% endif", "a:<think>{% endif")
+    sections = {"data": {"chat_template_options": {"chat_template": template}}}
+    (completion,) = within(
+        lambda table: table.play(), [tool_call("add", a=1)], sections, tools=["own.py:add"]
+    )
+    assert completion.episode.turns[0].tool_calls == 0
+    assert not (tmp_path / "called").exists()
+
+
+def test_a_later_prompt_that_is_too_long_ends_a_priorzero_episode_with_its_return(within):
+    sections = {"algorithm": {"name": "priorzero"}, "data": {"max_prompt_tokens": 60}, "rewards": []}
+    sections["sampling"] = {"group_size": 1}
+    (completion,) = within(lambda table: table.play(player="random"), (), sections, use="own.py:Wordy")
+    assert (completion.episode.ending, len(completion.episode.turns)) == ("token_limit", 1)
 
 
 def test_a_bad_call_is_answered_with_an_error_and_runs_nothing(within, tmp_path):
