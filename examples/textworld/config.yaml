@@ -1,4 +1,4 @@
-# PriorZero on TextWorld:  pip install 'rollstream[textworld]' && python make_games.py && rollstream run config.yaml
+# PriorZero on TextWorld. With the `textworld` extra:  python make_games.py && rollstream run config.yaml
 run:
   dir: ../../runs/textworld
 
