@@ -5,6 +5,7 @@ run:
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
+  lora: {rank: 16}  # on a CPU, an adapter makes each step much cheaper
 
 data:
   train: arithmetic/train.jsonl
@@ -22,14 +23,15 @@ sampling:
 
 algorithm:
   name: jepo
+  kl_weight: 0  # saves a forward pass
   jepo:
     marker: "="  # the chain ends here, and the reference takes the place of whatever the model wrote next
     supervised_weight: 1  # so small a model has to learn the sums themselves, not only which chains help
 
 learner:
-  steps: 30
-  groups_per_step: 6
-  learning_rate: 1.0e-5
+  steps: 20
+  groups_per_step: 4
+  learning_rate: 3.0e-4
 
 evaluation:
   group_size: 2  # the held-out bound needs several chains per prompt

@@ -1,4 +1,4 @@
-"""Do JEPO's bound and gradient stay finite on proofs of thousands of tokens?"""
+"""Do JEPO's bound and gradient stay finite on whole proofs, whose probabilities underflow?"""
 
 import csv
 import math
@@ -25,10 +25,9 @@ def main() -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
-        # Evenly spaced by length, from the shortest to the longest.
-        writer.writerows(rows[(len(rows) - 1) * i // (PROOFS - 1)] for i in range(PROOFS))
+        writer.writerows(rows[len(rows) * i // (PROOFS + 1)] for i in range(1, PROOFS + 1))  # even by length
     data = {"train": str(path), "shuffle": False, "prompt_column": "Problem", "reference_column": "Solution"}
-    run = train(arguments.results / "jepo-proofs.json", long_references(data, PROOFS, groups_per_step=1))
+    run = train(arguments.results / "jepo-proofs.json", long_references(data, PROOFS))
     # A metric that is not finite is left out of the line.
     values = [[line.get(key, math.nan) for key in COLUMNS.values()] for line in run]
     print_table(["Step", *COLUMNS], [[i, *(f"{v:.5g}" for v in row)] for i, row in enumerate(values, 1)])

@@ -1,16 +1,17 @@
 """Does JEPO raise the held-out bound when the references are whole worked solutions?"""
 
+import json
 import random
 
 from .harness import Settings, command_line, train
 from .report import curve, figure, print_table
 
 # Apart, so that each shows by itself whether the bound rose.
-HELD_OUT_SETS, ROWS_PER_SET = ("a", "b", "c", "d"), 5
+HELD_OUT_SETS, ROWS_PER_SET = ("a", "b", "c"), 4
 PER_TOKEN = "jepo/bound_per_token"
 
 
-def long_references(data: Settings, steps: int, groups_per_step: int) -> Settings:
+def long_references(data: Settings, steps: int) -> Settings:
     return {
         "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora": {"rank": 16}},
         "data": {"system_prompt": 'Give a short plan. Then write "Solution:" and the solution.', **data},
@@ -22,7 +23,7 @@ def long_references(data: Settings, steps: int, groups_per_step: int) -> Setting
         },
         "learner": {
             "steps": steps,
-            "groups_per_step": groups_per_step,
+            "groups_per_step": 1,
             "learning_rate": 5e-4,
             "micro_batch_tokens": 1024,
         },
@@ -33,6 +34,8 @@ def long_references(data: Settings, steps: int, groups_per_step: int) -> Setting
 def main() -> None:
     arguments = command_line(__doc__, data="MATH-500 as JSON Lines, with the columns problem and solution")
     lines = [line + b"\n" for line in arguments.data.read_bytes().splitlines() if line.strip()]
+    # The half with the shorter solutions, each of them whole: a CPU pays for every token.
+    lines = sorted(lines, key=lambda line: len(json.loads(line)["solution"]))[: len(lines) // 2]
     random.Random(0).shuffle(lines)
     files = {}
     for name in (*HELD_OUT_SETS, "train"):
@@ -46,7 +49,7 @@ def main() -> None:
         "prompt_column": "problem",
         "reference_column": "solution",
     }
-    run = train(arguments.results / "jepo-solutions.json", long_references(data, steps=12, groups_per_step=2))
+    run = train(arguments.results / "jepo-solutions.json", long_references(data, steps=10))
 
     def ends(name: str, metric: str) -> list[float]:
         return [run[i][f"eval/{name}/{metric}"] for i in (0, -1)]

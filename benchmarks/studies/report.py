@@ -37,7 +37,9 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 @contextmanager
 def figure(path: Path, *titles: str, columns: int | None = None) -> Iterator[list[Any]]:
     """One panel per title, by default in one row."""
-    from matplotlib.figure import Figure  # not at the top: every forked role imports this module again
+    # Not at the top: every forked role imports this module again.
+    from matplotlib.figure import Figure
+    from PIL import Image
 
     columns = columns or len(titles)
     rows = len(titles) // columns
@@ -48,8 +50,9 @@ def figure(path: Path, *titles: str, columns: int | None = None) -> Iterator[lis
         panel.set(title=title, xlabel="step")
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
-        panel.legend(fontsize="small", frameon=False)
+        panel.legend(fontsize="small", frameon=False, ncols=1 + (len(panel.lines) > 4))
     picture.savefig(path, dpi=90)
+    Image.open(path).quantize(128, Image.Quantize.FASTOCTREE).save(path, optimize=True)
     print(f"\nCurves: {path}")
 
 

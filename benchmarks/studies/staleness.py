@@ -48,11 +48,10 @@ def main() -> None:
             print(f"\n{title}\n")
             print_table(HEADER, [[*arm, *_row(runs, results[arms[0]])] for arm, runs in results.items()])
             for (lag, correction), runs in results.items():
-                colour = {0: "black", 4: "C0", 16: "C3"}[lag] if (lag, correction) in GRID else None
-                colour = colour or ("C4" if correction == "direct" else "C2")
-                line = "--" if correction == "none" else "-"
+                colour = {0: "black", 4: "C0", 16: "C3"}[lag]
+                line = {"default": "-", "none": ":", "direct": "-."}.get(correction, "--")
                 curve(panel, runs, ANSWER, label=f"{lag}, {correction}", color=colour, linestyle=line)
-            panel.set(ylabel="answer digits right, in training batches", ylim=(0.15, 0.75))
+            panel.set(ylabel="answer digits right", ylim=(0, 0.8))
 
 
 def _row(runs: list[Run], on_policy: list[Run]) -> list[str]:

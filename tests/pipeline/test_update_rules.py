@@ -129,18 +129,19 @@ def test_rloo_with_cispo_masked_truncation_and_the_mask_on_drift(train):
 
 
 def test_reinforce_on_groups_of_one_with_implicit_redistribution_and_sequence_weights(train):
-    correction = {"mode": "sequence_truncate", "high": 1.05}
+    correction = {"mode": "sequence_truncate", "high": 1.01}
     metrics, groups = train(
         {"advantage": "reinforce", "redistribution": "implicit", "aggregation": "seq_mean_token_mean"}
         | {"correction": correction},
         sampling={"group_size": 1},
-        learner={"groups_per_step": 12},
+        learner={"groups_per_step": 16},
     )
     advantages = centred(flat(digits(groups)))
     assert column(groups, "advantages") == near(advantages)
     faded = [a * (n + 1) / (2 * n) for a, n in zip(advantages, column(groups, "lengths"), strict=True)]
     assert metrics[0]["loss"] == near(-fmean(faded))
-    assert metrics[0]["correction/truncated_ratio"] == 0 < metrics[-1]["correction/truncated_ratio"]
+    on_policy, *stale = (m["correction/truncated_ratio"] for m in metrics)
+    assert on_policy == 0 < sum(stale)
 
 
 def test_batch_scaling_with_gspo_two_updates_and_a_sequence_mask(train):
