@@ -73,8 +73,9 @@ def held_out_scores(groups: Sequence[Scored], rewards: dict[str, float], config:
             completion.finish_reason == "length" for completion in completions
         ),
     }
-    if config.rewards:
+    if any(config.reward_weights.values()):
         scores["unscored_prompts"] = len(groups) - len(rewards)
+    if config.rewards:
         failed = [{i for error in scored.scores.errors for i in error.completions} for scored in groups]
         scores["reward_error_ratio"] = sum(map(len, failed)) / len(completions)
     if values := list(rewards.values()):

@@ -50,7 +50,8 @@ class Play:
         """Tokens that no model chose. They take the version before them, which leaves the staleness alone."""
         version = self.tokens.spans[-1][0] if self.tokens.spans else self.task.version
         blank = {"log_probs": [0.0] * len(ids), "loss_mask": [False] * len(ids), "finish_reason": "stop"}
-        self.append(Completion.model_validate({"token_ids": ids, "spans": [(version, len(ids))], **blank}))
+        spans = [(version, len(ids))] if len(ids) else []
+        self.append(Completion.model_validate({"token_ids": ids, "spans": spans, **blank}))
 
     def record(self, reply: str, observation: str, **others: Any) -> None:
         self.turns.append(Turn(reply=reply, observation=shorten(observation, _KEPT_CHARACTERS), **others))

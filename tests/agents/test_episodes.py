@@ -226,6 +226,15 @@ def test_32_episodes_are_inside_a_blocking_tool_at_once(within):
     assert [completion.episode.turns[0].observation for completion in completions] == ["met"] * 32
 
 
+def test_nothing_between_two_turns_is_no_fault(within):
+    async def scenario(table):
+        table.episodes._chat.between = lambda *_, **__: []
+        return await table.play()
+
+    (completion,) = within(scenario, ["hi", "bye"], use="own.py:Echo")
+    assert (completion.episode.ending, completion.loss_mask.all()) == ("done", True)
+
+
 def test_what_a_tool_keeps_does_not_reach_the_next_episode(within):
     async def scenario(table):
         return [*await table.play({"prompt": "a"}), *await table.play({"prompt": "b"})]

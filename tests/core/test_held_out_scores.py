@@ -60,3 +60,10 @@ def test_reward_errors_are_reported_and_spoil_nothing_if_the_reward_only_reports
     before = {f"eval/test/{key}": value for key, value in scores.items()}
     lines = held_out_lines(config, {"before": before, "after": {"eval/test/reward": 1}})
     assert "Warning (before): a reward failed on 50%" in lines[-1]
+
+
+def test_no_prompt_counts_as_unscored_where_every_reward_only_reports():
+    values = {"model": {"name": "m"}, "data": {"train": "t.jsonl"}, "algorithm": {"name": "jepo"}}
+    config = Config.model_validate(values | {"rewards": [{"use": "math", "weight": 0}]})
+    scores = held_out_scores([scored(task(0), math=[1.0, 0.0])], {}, config)
+    assert ("unscored_prompts" in scores, scores["pass@1"]) == (False, 0.5)
