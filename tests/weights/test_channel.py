@@ -103,7 +103,7 @@ def test_a_bad_difference_or_a_wrong_digest_is_mended_by_a_snapshot(rig, fault):
             file.write(b"oops")
     assert reader.catch_up()
     metrics = reader.take_metrics()
-    assert metrics["failed_differences"] >= 1 and metrics["weights/snapshots"] >= 1
+    assert metrics["failed_differences"] >= 1 and metrics["snapshots"] >= 1
     rig.assert_current(reader)
 
 
