@@ -85,7 +85,8 @@ def test_a_terminated_generator_hands_its_completions_back_and_another_continues
     first.wait_for_event("task taken", 4)
     learner.wait_for(lambda: any(worker["busy"] == 4 for worker in pipeline.status().get("workers", [])))
     first.popen.send_signal(signal.SIGTERM)
-    assert len(first.finish(1).events("task handed back")) == 4
+    # A read that was still open may take one of them again, only to hand it back once more.
+    assert len({event["task_id"] for event in first.finish(1).events("task handed back")}) == 4
 
     second = pipeline.generator()
     learner.finish()
