@@ -3,7 +3,7 @@ def test_before_and_after_use_exactly_the_first_and_last_version(pipeline):
         "greedy": {"path": "test.jsonl", "temperature": 0},
         "sampled": {"path": "test.jsonl", "group_size": 4},
     }
-    pipeline.configure(data={"eval": sets}, evaluation={"every": 10}, learner={"steps": 30}).train()
+    pipeline.configure(data={"eval": sets}, evaluation={"every": 4}, learner={"steps": 30}).train()
     summary, metrics = pipeline.summary(), pipeline.metrics()
     for label, version, line in (("before", 0, metrics[0]), ("after", 30, metrics[-1])):
         for name in sets:
@@ -12,8 +12,8 @@ def test_before_and_after_use_exactly_the_first_and_last_version(pipeline):
             assert result[f"eval/{name}/reward"] == line[f"eval/{name}/reward"]
     assert summary["evaluation"]["after"]["eval/sampled/reward_change/low"] > 0
     assert summary["ledger"]["issued"] == 120, "evaluation is outside the ledger"
-    between = [m for m in metrics if m.get("eval/sampled/step") == 10]
-    assert 10 <= between[0]["eval/sampled/version_min"] <= between[0]["eval/sampled/version_max"]
+    between = [m for m in metrics if m.get("eval/sampled/step") == 4]
+    assert 4 <= between[0]["eval/sampled/version_min"] <= between[0]["eval/sampled/version_max"]
 
 
 def test_the_learner_does_not_wait_for_an_evaluation_in_between(pipeline):

@@ -109,13 +109,14 @@ def test_a_bad_difference_or_a_wrong_digest_is_mended_by_a_snapshot(rig, fault):
 
 def test_many_late_joiners_share_a_bounded_window_while_versions_go_on(rig, monkeypatch):
     monkeypatch.setattr(snapshot_server, "WINDOW", 6)
-    sizes, write = [], RedisStore._write
+    sizes, offer = [], RedisStore.offer
 
     def measured(store, name, data):
-        write(store, name, data)
+        taken = offer(store, name, data)
         sizes.append(len(rig.chunks("snapshot")))
+        return taken
 
-    monkeypatch.setattr(RedisStore, "_write", measured)
+    monkeypatch.setattr(RedisStore, "offer", measured)
     rig.start(random_weights())
     _, go, first = held_mid_snapshot(rig)
     results = [rig.pool.submit(rig.reader().catch_up) for _ in range(5)]
