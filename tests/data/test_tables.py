@@ -171,7 +171,7 @@ def test_rows_survive_any_cut_into_blocks(tmp_path_factory, cells, end, block):
         ("a.csv", 'prompt,answer\n"a,1\n"b",2\n', "a.csv:2: a quote in this row is out of place"),
         ("a.csv", "prompt,answer,answer\na,1,2\n", "two columns are called 'answer'"),
         ("a.csv", as_csv() * 2, "a.csv:6: the header appears again"),
-        ("a.csv.gz", gzip.compress(as_csv().encode())[:-9], "damaged or incomplete gzip"),
+        ("a.csv.gz", gzip.compress(as_csv().encode(), mtime=0)[:-9], "damaged or incomplete gzip"),
         ("a.xlsx", b"PK\x03\x04....", "save or unpack it as CSV"),
         ("a.parquet", b"PAR1 cut short", "damaged or incomplete Parquet"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
