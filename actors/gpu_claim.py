@@ -70,6 +70,11 @@ def claim_gpus(count: int) -> None:
     )
 
 
+def memory_share() -> float:
+    """The share of its GPU's memory that this process's engine may take."""
+    return _share() or _ROOM_ALONE
+
+
 def _lock(block: list[Gpu], seat: int) -> bool:
     folder = Path(os.environ[LOCKS])
     with ExitStack() as files:

@@ -1,5 +1,8 @@
 """Errors that end a command with one message and no traceback."""
 
+import shlex
+import sys
+
 
 class RunError(Exception):
     """The run cannot go on, and the message says why."""
@@ -17,3 +20,9 @@ class InputError(RunError):
 
 class QueueFull(RunError):
     """The learner has as many submitted prompts waiting as `data.max_submitted` allows."""
+
+
+def needs_extra(extra: str) -> str:
+    """The end of a message about a missing package. Rollstream is on no index, so its name will not do."""
+    command = f"{shlex.quote(sys.executable)} -m pip install -e '.[{extra}]'"
+    return f"needs the `{extra}` extra; in Rollstream's checkout, run: {command}"

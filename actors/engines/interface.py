@@ -7,8 +7,6 @@ from typing import Protocol
 from common.messages import Completion, Settings, TokenIds
 
 WEIGHTS_FILE = "model.safetensors"
-HUNG_AFTER_S = 600
-"""With no token for this long while requests are open, or a swap this long, an engine counts as dead."""
 
 
 @dataclass(frozen=True)

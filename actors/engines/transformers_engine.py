@@ -1,12 +1,10 @@
 """The engine for machines without vLLM: a transformers model, run by one thread."""
 
 import asyncio
-import contextlib
-import os
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import psutil
@@ -15,12 +13,14 @@ import torch
 from common.errors import InputError, RunError
 from common.messages import Completion, TokenIds
 
+from ..gpu_claim import memory_share
 from .batch import Batch, Request
 from .decoder import Decoder
 from .drafts import Draft, check_endings, scored, token_limit
-from .interface import HUNG_AFTER_S, Engine, EngineStart
+from .interface import Engine, EngineStart
 from .packed_linears import PackedLinears
 from .transformers_model import load_model, read_weights
+from .watchdog import Watchdog
 
 _MOST_COMPLETIONS = 256
 _CLOSE_S = 10
@@ -55,10 +55,9 @@ class TransformersEngine:
         random = torch.Generator(device).manual_seed(start.seed)
         self._batch = Batch(self._decoder, random, settings.stop_ids, self.capacity, start.version)
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._ended: Future[str] = Future()  # why the thread has ended
-        self._open: set[Future[Any]] = set()
-        self._turns = 0
-        threading.Thread(target=self._work, name="engine", daemon=True).start()
+        self._watchdog = Watchdog("the transformers engine")
+        self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
+        self._thread.start()
 
     async def sample(
         self, prompt: TokenIds, n: int, max_new_tokens: int, temperature: float
@@ -66,8 +65,7 @@ class TransformersEngine:
         limit = token_limit(prompt, max_new_tokens, self._start.settings.context_length, self._vocabulary)
         request = Request([int(token) for token in prompt], limit, temperature, [Draft() for _ in range(n)])
         self._commands.put(lambda: self._batch.waiting.append(request))
-        await self._wait(request.result)
-        return request.result.result()
+        return await self._wait(request.result)
 
     async def score(self, prompt: TokenIds, endings: list[TokenIds]) -> list[Completion]:
         check_endings(prompt, endings, self._start.settings.context_length, self._vocabulary)
@@ -99,46 +97,30 @@ class TransformersEngine:
 
     async def close(self) -> None:
         self._commands.put(None)
-        with contextlib.suppress(TimeoutError):  # a hung thread ends with the process
-            await asyncio.to_thread(self._ended.result, _CLOSE_S)
+        await asyncio.to_thread(self._thread.join, _CLOSE_S)  # a hung thread ends with the process
 
     async def _between_tokens(self, action: Callable[[], T]) -> T:
         done: Future[T] = Future()
         done.set_running_or_notify_cancel()  # the action runs even if its caller stops waiting
         self._commands.put(lambda: done.set_result(action()))
-        await self._wait(done)
-        return done.result()
+        return await self._wait(done)
 
-    async def _wait(self, future: Future[Any]) -> None:
-        self._open.add(future)
-        waiting, silent_s, turns = asyncio.wrap_future(future), 0, self._turns
+    async def _wait(self, future: Future[T]) -> T:
+        waiting = asyncio.wrap_future(future)
         try:
-            if self._ended.done():
-                raise RunError(self._ended.result())
-            while not (await asyncio.wait([waiting], timeout=1))[0]:
-                silent_s, turns = silent_s + 1 if turns == self._turns else 0, self._turns
-                if silent_s >= HUNG_AFTER_S:
-                    raise RunError(
-                        f"the transformers engine hangs: it has given nothing for {HUNG_AFTER_S} s"
-                    )
-            waiting.result()
+            return await self._watchdog.wait(waiting)
         finally:
             waiting.cancel()
-            self._open.discard(future)
 
     def _work(self) -> None:
-        reason = "the engine is closed"
         try:
             with torch.no_grad():
                 while self._obey():
                     self._batch.step()
-                    self._turns += 1
+                    self._watchdog.note_progress()
+            self._watchdog.fail("the engine is closed")
         except Exception as error:
-            reason = f"the transformers engine failed: {type(error).__name__}: {error}"
-        self._ended.set_result(reason)
-        for future in self._open.copy():
-            with contextlib.suppress(InvalidStateError):
-                future.set_exception(RunError(reason))
+            self._watchdog.fail(f"the transformers engine failed: {type(error).__name__}: {error}")
 
     def _obey(self) -> bool:
         """Run the commands that have come, and sleep while there is no work. False means close."""
@@ -146,7 +128,7 @@ class TransformersEngine:
             if (command := self._commands.get()) is None:
                 return False
             command()
-            self._turns += 1  # scoring is progress too
+            self._watchdog.note_progress()  # scoring is progress too
             del command  # a swap's holds the new weights
         return True
 
@@ -183,5 +165,5 @@ def _cache_budget(device: torch.device) -> float:
     if device.type != "cuda":
         return float(psutil.virtual_memory().available / 4)
     free, total = torch.cuda.mem_get_info(device)
-    share = float(os.environ.get("ROLLSTREAM_GPU_SHARE", 0.9)) * total - torch.cuda.memory_allocated(device)
+    share = memory_share() * total - torch.cuda.memory_allocated(device)
     return 0.7 * min(free, share)

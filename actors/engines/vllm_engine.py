@@ -12,8 +12,9 @@ from common.errors import RunError
 from common.messages import Completion, TokenIds
 
 from .drafts import Draft, check_endings, scored, token_limit
-from .interface import HUNG_AFTER_S, WEIGHTS_FILE, Engine, EngineStart
+from .interface import WEIGHTS_FILE, Engine, EngineStart
 from .vllm_launch import VllmProcess
+from .watchdog import Watchdog
 
 _LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this
 
@@ -48,6 +49,7 @@ class VllmEngine:
         self.device, self.capacity = process.device, process.capacity
         self._process, self._llm = process, process.llm
         self._settings = start.settings
+        self._vocabulary = self._llm.model_config.get_vocab_size()
         self._version = start.version
         self._weights = start.folder / WEIGHTS_FILE
         self._layout = self._read_layout()
@@ -55,15 +57,12 @@ class VllmEngine:
         self._streams: set[_Stream] = set()
         # Held to submit and to swap, so a request's cache salt names the weights loaded at that moment.
         self._gate = asyncio.Lock()
-        self._swapping = False
-        self._outputs = 0
-        self._failure: str | None = None
+        self._watchdog = Watchdog("vLLM", lambda: process.llm.errored)
 
     async def sample(
         self, prompt: TokenIds, n: int, max_new_tokens: int, temperature: float
     ) -> list[Completion]:
-        vocabulary = self._llm.model_config.get_vocab_size()
-        limit = token_limit(prompt, max_new_tokens, self._settings.context_length, vocabulary)
+        limit = token_limit(prompt, max_new_tokens, self._settings.context_length, self._vocabulary)
         if 0 < temperature < _LOWEST_TEMPERATURE:
             raise ValueError(f"vLLM cannot sample at a temperature between 0 and {_LOWEST_TEMPERATURE}")
         stop_ids = self._settings.stop_ids
@@ -72,7 +71,7 @@ class VllmEngine:
         return [_draft(output).completion(stop_ids, limit) for output in outputs]
 
     async def score(self, prompt: TokenIds, endings: list[TokenIds]) -> list[Completion]:
-        check_endings(prompt, endings, self._settings.context_length, self._llm.model_config.get_vocab_size())
+        check_endings(prompt, endings, self._settings.context_length, self._vocabulary)
         # Each request samples one token too, which tells the version.
         prompts = [prompt.tolist() + ending.tolist() for ending in endings]
         outputs = await self._outputs_of(prompts, _parameters(1, 1.0, [], prompt_logprobs=0))
@@ -86,7 +85,7 @@ class VllmEngine:
         except (OSError, ValueError, SafetensorError) as error:
             raise RunError(f"cannot load the weights of version {version}: {error}") from error
         # Shielded, because half a swap would leave the engine paused.
-        await asyncio.shield(self._watch([self._swap(version)], is_swap=True))
+        await asyncio.shield(self._watch([self._swap(version)]))
 
     async def interrupt(self) -> None:
         streams = list(self._streams)
@@ -96,7 +95,7 @@ class VllmEngine:
             await self._abort(streams)
 
     async def close(self) -> None:
-        self._failure = self._failure or "the engine is closed"
+        self._watchdog.fail("the engine is closed")
         if handler := self._llm.output_handler:
             handler.cancel()  # it would report the end of the core as a crash
         await asyncio.to_thread(self._process.end)
@@ -117,8 +116,7 @@ class VllmEngine:
 
         while True:
             async with self._gate:
-                if self._failure:
-                    raise RunError(self._failure)
+                self._watchdog.check()
                 if stream.interrupted:
                     return None
                 stream.request_id, stream.has_tokens, stream.start_again = str(next(self._ids)), False, False
@@ -129,8 +127,8 @@ class VllmEngine:
                 )
             while not (output := await outputs.get()).finished:
                 stream.has_tokens = True
-                self._outputs += 1
-            self._outputs += 1
+                self._watchdog.note_progress()
+            self._watchdog.note_progress()
             stream.request_id = None
             if not stream.start_again:
                 ended = _draft(output).finish_reason(parameters.stop_token_ids, parameters.max_tokens)
@@ -141,7 +139,7 @@ class VllmEngine:
     async def _swap(self, version: int) -> None:
         recompute = self._settings.config.generator.recompute_cache
         async with self._gate:
-            self._swapping = True
+            self._watchdog.note_progress()  # open requests give a swap its whole time
             try:
                 await self._llm.pause_generation(mode="keep", clear_cache=recompute)
                 await self._llm.collective_rpc("load_rollstream_weights", args=(str(self._weights),))
@@ -155,33 +153,21 @@ class VllmEngine:
                 await self._llm.resume_generation()
             except Exception as error:
                 # The weights may be half replaced, so every open and later request fails too.
-                self._failure = f"cannot load the weights of version {version}: {error}"
-                raise RunError(self._failure) from error
-            finally:
-                self._swapping = False
+                self._watchdog.fail(reason := f"cannot load the weights of version {version}: {error}")
+                raise RunError(reason) from error
+            self._watchdog.note_progress()
 
     async def _abort(self, streams: list[_Stream]) -> None:
         ids = [stream.request_id for stream in streams if stream.request_id is not None]
-        if ids and not self._failure and not self._llm.errored:
+        if ids and not self._watchdog.failure:
             await self._llm.abort(ids)
 
-    async def _watch(self, work: list[Coroutine[Any, Any, T]], is_swap: bool = False) -> list[T]:
-        """Wait for the work, unless the engine dies or hangs."""
+    async def _watch(self, work: list[Coroutine[Any, Any, T]]) -> list[T]:
         tasks = [asyncio.ensure_future(each) for each in work]
         results = asyncio.gather(*tasks)
         results.add_done_callback(lambda done: done.cancelled() or done.exception())
-        # Seconds are counted, not read off the clock, so that a suspended machine is no hang.
-        silent_s, outputs = 0, self._outputs
         try:
-            while not (self._failure or self._llm.errored):
-                if (await asyncio.wait([results], timeout=1))[0]:
-                    if not (results.exception() and self._llm.errored):
-                        return results.result()
-                elif outputs != self._outputs or (self._swapping and not is_swap):
-                    silent_s, outputs = 0, self._outputs
-                elif (silent_s := silent_s + 1) >= HUNG_AFTER_S:
-                    self._failure = f"vLLM hangs: it has given nothing for {HUNG_AFTER_S} s"
-            raise RunError(self._failure or "vLLM's engine has died")
+            return await self._watchdog.wait(results)
         finally:
             for task in tasks:
                 task.cancel()

@@ -17,6 +17,7 @@ import structlog
 from common.config.fields import suggestion
 from common.errors import InputError, RunError
 
+from ..gpu_claim import memory_share
 from .interface import EngineStart
 from .vllm_warnings import silence_harmless_warnings
 
@@ -88,7 +89,8 @@ class VllmProcess:
         known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
         for key in generator.vllm:
             if key not in known:
-                raise InputError(f"generator.vllm: unknown key '{key}'; {_nearest(key, known)}")
+                hint = suggestion(key, known, otherwise="see vLLM's list of engine arguments")
+                raise InputError(f"generator.vllm: unknown key '{key}'; {hint}")
         on_cpu = self.device == "cpu"
         self.capacity = generator.max_completions or (_CPU_COMPLETIONS if on_cpu else _GPU_COMPLETIONS)
         try:
@@ -129,13 +131,13 @@ def engine_arguments(start: EngineStart, device: str, capacity: int) -> dict[str
         if "gpu_memory_utilization" not in options:  # on a CPU, that is a share of the RAM
             defaults["kv_cache_memory_bytes"] = _cpu_cache_bytes(start, capacity)
     else:
-        defaults["gpu_memory_utilization"] = float(os.environ.get("ROLLSTREAM_GPU_SHARE", 0.9))
+        defaults["gpu_memory_utilization"] = memory_share()
     return {
         **defaults,
         **options,
         "model": str(start.folder),
         "dtype": settings.dtype,
-        "trust_remote_code": bool(settings.config.model.options.get("trust_remote_code")),
+        "trust_remote_code": settings.config.model.trusts_remote_code,
         "max_model_len": settings.context_length,
         "max_num_seqs": capacity,
         "seed": start.seed % 2**32,
@@ -150,7 +152,7 @@ def _cpu_cache_bytes(start: EngineStart, capacity: int) -> int:
     from transformers import AutoConfig
 
     settings = start.settings
-    trusted = bool(settings.config.model.options.get("trust_remote_code"))
+    trusted = settings.config.model.trusts_remote_code
     config = AutoConfig.from_pretrained(start.folder, trust_remote_code=trusted).get_text_config()
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -187,8 +189,3 @@ def _for_children(defaults: dict[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-
-
-def _nearest(key: str, known: list[str]) -> str:
-    hint = suggestion(key, known)
-    return hint if hint.startswith("did you mean") else "see vLLM's list of engine arguments"

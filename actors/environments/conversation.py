@@ -10,7 +10,7 @@ from ..engines import Engine
 from ..scoring.text import Decoder
 from .chat import Chat, Messages
 from .host import EpisodeFailed, Seat
-from .play import Interrupted, Play
+from .play import Play
 from .tools import Call, CallReader, after_reasoning
 
 
@@ -27,8 +27,6 @@ class Conversation:
             before = np.concatenate([play.prompt, play.tokens.token_ids])
             limit = min(play.room, play.settings.max_turn_tokens or play.room)
             (reply,) = await self.engine.sample(before, 1, limit, play.task.temperature)
-            if reply.finish_reason == "abort":
-                raise Interrupted
             play.append(reply)
             closed = reply.finish_reason == "stop"
             text = self.decoder.decode(reply.token_ids[: -1 if closed else None].tolist())

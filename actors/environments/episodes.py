@@ -31,7 +31,7 @@ async def open_episodes(settings: Settings, folder: Path) -> AsyncIterator["Epis
     host = Host(settings.config)
     try:
         await host.start()
-        trusted = bool(settings.config.model.options.get("trust_remote_code"))
+        trusted = settings.config.model.trusts_remote_code
         tokenizer = await asyncio.to_thread(AutoTokenizer.from_pretrained, folder, trust_remote_code=trusted)
         yield Episodes(settings, host, tokenizer)
     finally:

@@ -5,13 +5,13 @@ import json
 import re
 from typing import Any
 
-from common.errors import InputError
+from common.errors import InputError, needs_extra
 
 try:
     from websockets.exceptions import ConnectionClosed
     from websockets.sync.client import ClientConnection, connect
 except ImportError:
-    raise InputError("openenv needs: pip install 'rollstream[openenv]'") from None
+    raise InputError(f"openenv {needs_extra('openenv')}") from None
 
 
 class _Refused(Exception):

@@ -5,14 +5,14 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from common.errors import InputError
+from common.errors import InputError, needs_extra
 
 try:
     import textworld
     from textworld.generator.data import KnowledgeBase
     from textworld.logic import GameLogic
 except ImportError:
-    raise InputError("textworld needs: pip install 'rollstream[textworld]'") from None
+    raise InputError(f"textworld {needs_extra('textworld')}") from None
 
 # Each game carries the same rules, whose parsing is slow and cached. Here it is done once for all forks.
 GameLogic.parse(KnowledgeBase.default().logic.serialize())

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from common.errors import InputError
+from common.errors import InputError, needs_extra
 
 from ..scoring.sample import Sample
 from .base import BuiltIn, final_answer
@@ -24,7 +24,7 @@ class ReasoningGym(BuiltIn):
         try:
             import reasoning_gym  # noqa: F401
         except ModuleNotFoundError:
-            raise InputError("it needs a package: pip install 'rollstream[reasoning-gym]'") from None
+            raise InputError(f"it {needs_extra('reasoning-gym')}") from None
 
     def score(self, sample: Sample) -> float | None:
         if not (task := sample.columns.get("reasoning_gym_task")):

@@ -12,7 +12,10 @@ _SECRET = re.compile(
     rf"(^|[_-])(apikey|passw(or)?d|secret|authorization|({_SERVICES})[_-](key|token))$|^token$", re.I
 )
 _SECRET_IN_URL = re.compile(
-    r"^[\w+]+://([^/\s]*:[^/\s]*@|\S*[?&][\w-]*(key|token|secret|sig|password)=)", re.I
+    r"^\S*://[^/\s]*:[^@\s]*@"  # a password, which may have a slash in it
+    r"|^\S*(?<!abfs)(?<!abfss)://[^/\s]*@"  # a token as the user; Azure names a container there
+    r"|^\S*://\S*[?&][\w-]*(key|token|secret|sig|password)=",
+    re.I,
 )
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|parquet|csv|tsv|txt|gz|xlsx?)$", re.I)
@@ -45,11 +48,11 @@ class Section(BaseModel):
         return values
 
 
-def suggestion(word: str, choices: list[str]) -> str:
-    """Point to the choice nearest to a mistyped word, or list them all."""
+def suggestion(word: str, choices: list[str], otherwise: str | None = None) -> str:
+    """Point to the choice nearest to a mistyped word. With none near, say `otherwise`, or list them all."""
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"did you mean '{nearest[0]}'?"
-    return f"choose from {', '.join(choices)}"
+    return f"choose from {', '.join(choices)}" if otherwise is None else otherwise
 
 
 class FromCommandLine(str):
@@ -80,6 +83,17 @@ def _location_or_name(value: Any, info: ValidationInfo) -> Any:
     return str(value) if is_name else str(path)
 
 
+def _location_or_url(value: Any, info: ValidationInfo) -> Any:
+    if not isinstance(value, str) or "://" not in value:
+        return _location(value, info)
+    if "?" in value or _SECRET_IN_URL.search(value):
+        raise ValueError(
+            "the URL has a user, a password or a query, and settings are copied to Redis and the run "
+            "folder; put credentials in environment variables instead"
+        )
+    return str(value)
+
+
 def _function(value: Any, info: ValidationInfo) -> Any:
     if not _resolves(value, info):
         return value
@@ -105,6 +119,9 @@ Location = Annotated[str, BeforeValidator(_location)]
 
 LocationOrName = Annotated[str, BeforeValidator(_location_or_name)]
 """A path or glob, made absolute, or a hub id, left as it is."""
+
+LocationOrUrl = Annotated[str, BeforeValidator(_location_or_url)]
+"""A folder, made absolute, or the URL of one, left as it is."""
 
 Function = Annotated[str, BeforeValidator(_function)]
 """`file.py:function` with the file made absolute, `package.module:function`, or a built-in name."""

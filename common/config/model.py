@@ -27,3 +27,7 @@ class ModelConfig(Section):
     """Further arguments of `from_pretrained`."""
     lora: LoraConfig | None = None
     """Train an adapter and leave the base frozen."""
+
+    @property
+    def trusts_remote_code(self) -> bool:
+        return bool(self.options.get("trust_remote_code"))

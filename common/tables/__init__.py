@@ -100,8 +100,8 @@ def _is_data(path: Path) -> bool:
 
 def _nearest_file(path: Path) -> str:
     others = sorted(other.name for other in path.parent.glob("*") if _is_data(other))
-    hint = suggestion(path.name, others) if others else ""
-    return f"; {hint}" if hint.startswith("did you mean") else ""
+    hint = suggestion(path.name, others, otherwise="")
+    return f"; {hint}" if hint else ""
 
 
 def _matches(pattern: Path) -> list[Path]:

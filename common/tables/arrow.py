@@ -78,9 +78,7 @@ class Parquet(BlockTable):
         self.fingerprint = str(checksum)
 
     def _add_batch(self, batch: Any) -> None:
-        if any(
-            map(pa.types.is_dictionary, batch.schema.types)
-        ):  # each batch would carry the whole dictionary
+        if any(map(pa.types.is_dictionary, batch.schema.types)):  # or each batch carries a whole dictionary
             columns = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in batch.columns]
             batch = pa.record_batch(columns, names=batch.schema.names)
         if batch.nbytes > 4 * _BATCH_BYTES and len(batch) > 1:

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import InputError
+from ..errors import InputError, needs_extra
 from .arrow import plain_row
 from .table import MAX_ROW_BYTES, Row, Table, too_large
 
@@ -17,9 +17,7 @@ class Dataset(Table):
         try:
             import datasets
         except ImportError:
-            raise InputError(
-                f"{unknown}reading '{path}' as a dataset needs: pip install 'rollstream[datasets]'"
-            ) from None
+            raise InputError(f"{unknown}reading '{path}' as a dataset {needs_extra('datasets')}") from None
         try:
             found = datasets.load_from_disk(path) if saved else datasets.load_dataset(path, subset)
         except Exception as error:  # it raises many kinds, from the network to a missing subset

@@ -11,6 +11,9 @@ from common.config.rewards import RewardConfig
         {"servers": [{"wandb_token": "s3cret"}]},
         {"openai_key": "s3cret"},
         {"database": "postgres://user:s3cret@db/name"},
+        {"database": "postgres://user:s3/cret@db/name"},
+        {"repository": "https://s3cret@git.example/a"},
+        {"data": "cache::s3://key:s3cret@bucket"},
         {"url": "https://judge.example/v1?key=s3cret"},
     ],
 )
@@ -24,6 +27,7 @@ def test_ordinary_options_are_not_taken_for_secrets():
         "eos_token": "</s>",
         "answer_key": "a",
         "api_key_env": "KEY",
+        "data": "abfs://container@account/a",
         "url": "http://host:8000/v1?version=2",
     }
     assert RewardConfig(use="judge", args=args).args == args

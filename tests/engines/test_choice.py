@@ -86,3 +86,15 @@ def test_a_shared_gpu_limits_vllms_memory(tiny_model, monkeypatch):
     assert engine_arguments(engine_start(tiny_model), "cuda", 8)["gpu_memory_utilization"] == 0.9
     monkeypatch.setenv("ROLLSTREAM_GPU_SHARE", "0.3")
     assert engine_arguments(engine_start(tiny_model), "cuda", 8)["gpu_memory_utilization"] == 0.3
+    monkeypatch.setenv("ROLLSTREAM_GPU_SHARE", "")  # as an empty line in Compose's .env leaves it
+    assert engine_arguments(engine_start(tiny_model), "cuda", 8)["gpu_memory_utilization"] == 0.9
+    monkeypatch.setenv("ROLLSTREAM_GPU_SHARE", "30%")
+    with pytest.raises(InputError, match="ROLLSTREAM_GPU_SHARE"):
+        engine_arguments(engine_start(tiny_model), "cuda", 8)
+
+
+def test_vllm_is_left_to_compile_on_a_gpu_and_is_eager_on_a_cpu(tiny_model):
+    start = engine_start(tiny_model)
+    turning_it_off = {"enforce_eager", "compilation_config", "optimization_level"}
+    assert not turning_it_off & engine_arguments(start, "cuda", 8).keys()
+    assert engine_arguments(start, "cpu", 8)["enforce_eager"] is True

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load, save
 
-from actors.engines import transformers_engine
+from actors.engines import watchdog
 from actors.engines.sampler import draw
 from common.errors import InputError, RunError
 from tests.support.engines import Bench, prompt_of
@@ -125,7 +125,7 @@ def test_temperature_scales_the_logits_and_not_the_log_probs():
 
 def test_a_hang_is_fatal(make_bench, monkeypatch):
     bench, released = make_bench(), threading.Event()
-    monkeypatch.setattr(transformers_engine, "HUNG_AFTER_S", 1)
+    monkeypatch.setattr(watchdog, "HUNG_AFTER_S", 1)
     bench.engine._model.register_forward_pre_hook(lambda *_: released.wait() and None)
     with pytest.raises(RunError, match="hangs"):
         bench.sample(prompt_of(5))

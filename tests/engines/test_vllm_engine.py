@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from actors.engines import start_engine, vllm_engine
+from actors.engines import start_engine, vllm_engine, watchdog
 from common.errors import InputError, RunError
 from tests.support.engines import Bench, engine_start, prompt_of
 from tests.support.waiting import wait_for
@@ -55,7 +55,7 @@ def test_a_hang_a_half_loaded_model_and_a_death_are_each_fatal(shared_bench, mon
         bench.engine = vllm_engine.VllmEngine(bench.start, bench.engine._process)
 
     with monkeypatch.context() as patch:
-        patch.setattr(vllm_engine, "HUNG_AFTER_S", 2)
+        patch.setattr(watchdog, "HUNG_AFTER_S", 2)
         core().suspend()
         with pytest.raises(RunError, match="hangs"):
             bench.sample(prompt_of(5))

@@ -1,0 +1,48 @@
+"""Waiting for an engine that may die or hang."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from common.errors import RunError
+
+HUNG_AFTER_S = 600
+"""With no token for this long while requests are open, or a swap this long, an engine counts as dead."""
+
+T = TypeVar("T")
+
+
+class Watchdog:
+    def __init__(self, engine: str, has_died: Callable[[], bool] = lambda: False) -> None:
+        self._engine, self._has_died = engine, has_died
+        self._progress = 0
+        self._failure: str | None = None
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine is lost. The first reason stands, and it is for good."""
+        return self._failure or (f"{self._engine} has died" if self._has_died() else None)
+
+    def fail(self, reason: str) -> None:
+        self._failure = self._failure or reason
+
+    def note_progress(self) -> None:
+        self._progress += 1
+
+    def check(self) -> None:
+        if failure := self.failure:
+            raise RunError(failure)
+
+    async def wait(self, work: asyncio.Future[T]) -> T:
+        """The work's result, or `RunError` once the engine is lost."""
+        # Seconds are counted, not read off the clock, so that a suspended machine is no hang.
+        silent_s, seen = 0, self._progress
+        self.check()
+        while not (await asyncio.wait([work], timeout=1))[0]:
+            silent_s, seen = (silent_s + 1 if seen == self._progress else 0), self._progress
+            if silent_s >= HUNG_AFTER_S:
+                self.fail(f"{self._engine} hangs: it has given nothing for {HUNG_AFTER_S} s")
+            self.check()
+        if work.exception():
+            self.check()  # a lost engine's error is not one request's
+        return work.result()
