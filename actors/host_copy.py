@@ -3,7 +3,6 @@
 import itertools
 import threading
 import time
-from collections import Counter
 from pathlib import Path
 
 import structlog
@@ -23,6 +22,7 @@ from .weights_file import WeightsFile
 log = structlog.get_logger()
 
 _MAX_WRONG_SNAPSHOTS = 3
+_METRICS = ("fetched_bytes", "snapshots", "failed_differences", "catch_up_s")
 
 
 class HostCopy:
@@ -40,8 +40,7 @@ class HostCopy:
         self._held: Announcement | None = None
         """What the file is known to hold: None while it is being written."""
         self._bad_entry = b""
-        self._metrics: Counter[str] = Counter()
-        self._seconds = 0.0
+        self._metrics = dict.fromkeys(_METRICS, 0.0)
 
     def catch_up(self) -> bool:
         """Wait briefly for a new version, and return True once the file holds it.
@@ -61,16 +60,14 @@ class HostCopy:
             if self._stop.is_set():
                 return False
             raise
-        self._seconds += time.perf_counter() - started
+        self._metrics["catch_up_s"] += time.perf_counter() - started
         before, self.version, self.digest = (self.version, self.digest), held.version, held.digest
         return before != (held.version, held.digest)
 
     def take_metrics(self) -> dict[str, float]:
         """Totals since the last call."""
-        counts, seconds = self._metrics, self._seconds
-        self._metrics, self._seconds = Counter(), 0.0
-        names = ("fetched_bytes", "snapshots", "failed_differences")
-        return {**{name: counts[name] for name in names}, "catch_up_s": seconds}
+        metrics, self._metrics = self._metrics, dict.fromkeys(_METRICS, 0.0)
+        return metrics
 
     def close(self) -> None:
         """Let go of the file's memory. Call it once `catch_up` has returned."""

@@ -41,8 +41,9 @@ def _check_adapters(specs: list[TensorSpec]) -> None:
             raise RunError(f"The adapter of {name} does not fit it: B {b} times A {a} is not {base}.")
 
 
-def _compare_on_host(old: Bits, new: Bits) -> tuple[int, Bits | None, Bits]:
+def _compare_on_host(old: Bits, tensor: Tensor) -> tuple[int, Bits | None, Bits]:
     """The number of changed elements, their places (None where dense is smaller), and the changes."""
+    new = tensor.numpy()  # unlike torch, numpy takes no threads from the step beside this
     differs = new != old
     count = int(np.count_nonzero(differs))
     if codec.dense_is_smaller(count, len(old), old.itemsize):
@@ -91,9 +92,11 @@ class PublishedWeights:
 
     def advance(self, version: int, tensors: Iterable[tuple[str, Tensor]]) -> Difference:
         """Take on these tensors' values. The others stay as they are."""
-        encoder = codec.Encoder()
+        encoder, counts = codec.Encoder(), {}
         with self._lock:
-            counts = {self._find(name, t): self._update(self._index[name], t, encoder) for name, t in tensors}
+            for name, tensor in tensors:
+                index = self._find(name, tensor)
+                counts[index] = self._update(index, tensor, encoder)
             digest = self._digests.refresh(self._arrays, (index for index, n in counts.items() if n))
             self.head = self.head.model_copy(
                 update={"serial": self.head.serial + 1, "version": version, "digest": digest}
@@ -108,12 +111,10 @@ class PublishedWeights:
 
     def _update(self, index: int, tensor: Tensor, encoder: codec.Encoder) -> int:
         new, total = _bits(tensor), 0
+        compare = _compare_on_host if new.is_cpu else _compare_on_device
         for start in range(0, new.numel(), codec.BLOCK):
             block = slice(start, start + codec.BLOCK)
-            if new.is_cpu:
-                count, places, changes = _compare_on_host(self._arrays[index][block], new.numpy()[block])
-            else:
-                count, places, changes = _compare_on_device(self._arrays[index][block], new[block])
+            count, places, changes = compare(self._arrays[index][block], new[block])
             if not count:
                 continue
             if index in (shared := self._shared):

@@ -60,7 +60,7 @@ class Publisher:
         self._metrics: dict[str, float] = {}
         self._stopped = threading.Event()
 
-        lease.write(("DEL", self._channel.pinned), ("DEL", self._channel.ready))
+        self._snapshots.release()  # an earlier learner's
         try:
             self._channel.differences.put("probe", b"")  # a wrong URL fails now, not after the first step
             self._sweep()

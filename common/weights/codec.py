@@ -2,7 +2,7 @@
 
 A small update moves a float by a few places in its last digit, so both the gaps between changed
 elements and the integer changes are small numbers. Each of their bytes is compressed as a plane of
-its own, where the high planes are nearly all zero.
+its own, where the high planes are nearly constant.
 """
 
 from collections import defaultdict
@@ -21,6 +21,8 @@ BLOCK = 2**21
 """The most elements that one piece spans. It bounds the working memory at both ends."""
 _CHUNK_ELEMENTS = 2**21
 _GAP_BYTES = 4
+# A plane has few repeats worth finding, and searching less for them is both faster and smaller.
+_ZSTD = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
 
 Piece = tuple[NonNegativeInt, NonNegativeInt, Annotated[int, Field(ge=1, le=BLOCK)], bool]
 """The tensor's index, the first element of the block, the number of changes, and whether it has gaps."""
@@ -38,6 +40,11 @@ def dense_is_smaller(changed: int, size: int, width: int) -> bool:
     return changed * (width + _GAP_BYTES) >= size * width
 
 
+def _bias(width: int) -> int:
+    """0x80 in every byte. Added to a small change of either sign, it leaves the same high bytes."""
+    return int.from_bytes(b"\x80" * width, signed=True)
+
+
 @dataclass
 class _Pending:
     pieces: list[Piece] = field(default_factory=list)
@@ -50,7 +57,7 @@ class Encoder:
     """Collects one difference."""
 
     def __init__(self) -> None:
-        self._compressor = zstandard.ZstdCompressor(level=1)
+        self._compressor = zstandard.ZstdCompressor(compression_params=_ZSTD)
         self._pending: dict[int, _Pending] = defaultdict(_Pending)
         self._chunks: list[DifferenceChunk] = []
 
@@ -77,10 +84,9 @@ class Encoder:
     def _flush(self, width: int) -> None:
         pending = self._pending.pop(width)
         changes = np.concatenate(pending.changes)
-        # Zigzag order (0, -1, 1, -2, ...) keeps the high bytes of small negative changes zero.
-        zigzag = (changes << 1) ^ (changes >> (8 * width - 1))
+        changes += _bias(width)
         gaps = self._planes(np.concatenate(pending.gaps)) if pending.gaps else []
-        fields = {"width": width, "pieces": pending.pieces, "gaps": gaps, "changes": self._planes(zigzag)}
+        fields = {"width": width, "pieces": pending.pieces, "gaps": gaps, "changes": self._planes(changes)}
         self._chunks.append(DifferenceChunk.model_validate(fields))
 
     def _planes(self, numbers: Bits) -> list[bytes]:
@@ -104,7 +110,7 @@ def _numbers(planes: list[bytes], count: int, width: int) -> Bits:
         if zstandard.frame_content_size(plane) != count:
             raise ValueError("a plane has the wrong length")
         columns[:, index] = np.frombuffer(zstandard.decompress(plane), np.uint8)
-    return columns.reshape(-1).view(f"<u{width}")
+    return columns.reshape(-1).view(f"<i{width}")
 
 
 def apply(data: bytes, arrays: Sequence[Bits], changed: set[int]) -> bool:
@@ -112,8 +118,8 @@ def apply(data: bytes, arrays: Sequence[Bits], changed: set[int]) -> bool:
     chunk = decode(data, DifferenceChunk)
     try:
         gaps = _numbers(chunk.gaps, sum(n for _, _, n, sparse in chunk.pieces if sparse), _GAP_BYTES)
-        zigzag = _numbers(chunk.changes, sum(n for _, _, n, _ in chunk.pieces), chunk.width)
-        changes = ((zigzag >> 1) ^ -(zigzag & 1)).view(f"<i{chunk.width}")
+        changes = _numbers(chunk.changes, sum(n for _, _, n, _ in chunk.pieces), chunk.width)
+        changes -= _bias(chunk.width)
         for tensor, start, count, sparse in chunk.pieces:
             places = None
             if sparse:

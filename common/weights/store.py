@@ -26,9 +26,13 @@ def _checksum(name: str, data: bytes) -> bytes:
     return hasher.digest()
 
 
+def _sealed(name: str, data: bytes) -> bytes:
+    return _checksum(name, data) + data
+
+
 class Store(ABC):
     def put(self, name: str, data: bytes) -> None:
-        self._write(name, _checksum(name, data) + data)
+        self._write(name, _sealed(name, data))
 
     def offer(self, name: str, data: bytes) -> bool:
         """Put, but return False where `put` would wait for room, so that the caller can make some."""
@@ -65,7 +69,7 @@ class RedisStore(Store):
     def offer(self, name: str, data: bytes) -> bool:
         def write(client: Any) -> bool:
             with suppress(OutOfMemoryError):
-                client.hset(self._key, name, _checksum(name, data) + data)
+                client.hset(self._key, name, _sealed(name, data))
                 return True
             return False
 

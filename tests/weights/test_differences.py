@@ -79,7 +79,7 @@ def test_the_comparison_for_accelerators_agrees_with_the_one_for_the_host(share)
     old = random_weights()
     old, new = (t["layer0.weight"].view(-1).view(torch.int16) for t in (old, nudged(old, 1, share)))
     np.testing.assert_equal(
-        _compare_on_device(old.numpy(), new.to(device)), _compare_on_host(old.numpy(), new.numpy())
+        _compare_on_device(old.numpy(), new.to(device)), _compare_on_host(old.numpy(), new)
     )
 
 
