@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import redis
 import structlog
 from redis.backoff import NoBackoff
+from redis.connection import parse_url
 from redis.exceptions import NoPermissionError, OutOfMemoryError, ReadOnlyError
 from redis.retry import Retry
 
@@ -31,7 +32,24 @@ class Closed(Exception):
 
 def _passing(error: redis.RedisError) -> bool:
     kinds = (redis.ConnectionError, redis.TimeoutError, OutOfMemoryError, ReadOnlyError)
-    return isinstance(error, kinds) or str(error).startswith(("MISCONF", "BUSY ", "UNBLOCKED"))
+    reply = str(error).rpartition("of pipeline caused error: ")[2]
+    return isinstance(error, kinds) or reply.startswith(("MISCONF", "BUSY ", "UNBLOCKED"))
+
+
+def _client(url: str) -> Any:
+    limits = {
+        "socket_timeout": _SOCKET_TIMEOUT_S,
+        "socket_connect_timeout": _FIRST_CONTACT_S,
+        "max_connections": 1024,
+    }
+    # `from_url` would let the URL's query change these. Retries are off: `call` decides what is sent again.
+    fixed = {
+        "protocol": 2,
+        "legacy_responses": True,
+        "decode_responses": False,
+        "retry": Retry(NoBackoff(), 0),
+    }
+    return redis.Redis.from_pool(redis.ConnectionPool(**(limits | parse_url(url) | fixed)))
 
 
 class Connection:
@@ -40,15 +58,7 @@ class Connection:
     def __init__(self, url: str) -> None:
         try:
             parts = urlsplit(url)
-            # The library's retries are off: `call` decides what is sent again.
-            self._client: Any = redis.Redis.from_url(
-                url,
-                protocol=2,
-                retry=Retry(NoBackoff(), 0),
-                socket_timeout=_SOCKET_TIMEOUT_S,
-                socket_connect_timeout=_FIRST_CONTACT_S,
-                max_connections=1024,
-            )
+            self._client = _client(url)
         except ValueError:
             raise InputError(
                 "The Redis URL is not valid. Write redis://[:password@]host[:port], rediss://… or "

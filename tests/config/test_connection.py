@@ -1,0 +1,40 @@
+"""The Redis client, against what a URL can ask of it and what a server can answer."""
+
+import pytest
+import redis
+
+from common.connection import Closed, Connection
+from tests.support.waiting import wait_for
+
+
+@pytest.mark.parametrize("query", ["protocol=3", "legacy_responses=false", "decode_responses=true"])
+def test_a_url_cannot_change_the_form_of_replies(redis_server, query):
+    entry = redis_server.client.xadd("stream", {"task": "1"})
+    redis_server.client.xgroup_create("stream", "group", 0)
+    connection = Connection(f"{redis_server.url}?{query}")
+    reply = connection.call(lambda r: r.xreadgroup("group", "me", {"stream": ">"}))
+    assert reply == [[b"stream", [(entry, {b"task": b"1"})]]]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [lambda r: r.set("a", 1), lambda r: r.pipeline().set("a", 1).execute()],
+    ids=["alone", "in a pipeline"],
+)
+def test_a_failed_snapshot_is_waited_out(redis_server, command):
+    client = redis_server.client
+    (redis_server.folder / "dump.rdb").mkdir()
+    client.config_set("save", "3600 1")
+    client.bgsave()
+    wait_for(lambda: client.info("persistence")["rdb_last_bgsave_status"] == "err", "the snapshot to fail")
+    connection = Connection(redis_server.url)
+    connection.stop_waiting()
+    with pytest.raises(Closed):  # where it would wait
+        connection.call(command)
+
+
+def test_a_wrong_command_is_not_waited_out(redis_server):
+    connection = Connection(redis_server.url)
+    connection.stop_waiting()
+    with pytest.raises(redis.ResponseError, match="WRONGTYPE"):
+        connection.call(lambda r: r.pipeline().set("a", 1).lpush("a", 1).execute())
