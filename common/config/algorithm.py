@@ -1,4 +1,4 @@
-"""Settings of the update rule, and the combinations that make no sense."""
+"""Settings of the update rule."""
 
 import re
 from collections.abc import Sequence
@@ -6,29 +6,20 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from .fields import Function, Section, suggestion
-from .learner import LearnerConfig
+from .fields import Function, Section
 from .priorzero import PriorZeroConfig
-from .rewards import RewardConfig
-from .run import SamplingConfig
 
 Aggregation = Literal["token_mean", "seq_mean_token_mean", "constant"]
 
-_BOUNDS = {
+WEIGHT_BOUNDS = {
     "token_truncate": (0.0, 2.0),
     "token_mask": (0.5, 5.0),
     "sequence_truncate": (0.0, 2.0),
     "sequence_mask": (0.5, 2.0),
 }
-_LOSS_SETTINGS = {
-    "ppo": ("clip_low", "clip_high", "dual_clip"),
-    "gspo": ("clip_low", "clip_high"),
-    "cispo": ("cispo_cap",),
-    "drpo": ("drpo_delta",),
-}
 
 
-def _refuse_changes(section: Section, names: Sequence[str], reason: str, prefix: str = "algorithm") -> None:
+def refuse_changes(section: Section, names: Sequence[str], reason: str, prefix: str = "algorithm") -> None:
     """Settings are compared with their defaults, because a dumped config names every one."""
     for name in names:
         if getattr(section, name) != type(section).model_fields[name].default:
@@ -88,7 +79,7 @@ class JepoConfig(Section):
                 "move the space to before_reference"
             )
         if self.split:
-            _refuse_changes(self, ["marker"], "the split function takes its place", "algorithm.jepo")
+            refuse_changes(self, ["marker"], "the split function takes its place", "algorithm.jepo")
         return self
 
     @property
@@ -192,7 +183,7 @@ class AlgorithmConfig(Section):
 
     @property
     def weight_range(self) -> tuple[float, float]:
-        low, high = _BOUNDS.get(self.correction_mode, _BOUNDS["token_truncate"])
+        low, high = WEIGHT_BOUNDS.get(self.correction_mode, WEIGHT_BOUNDS["token_truncate"])
         return low if self.correction.low is None else self.correction.low, self.correction.high or high
 
     @property
@@ -204,131 +195,3 @@ class AlgorithmConfig(Section):
         if self.loss == "gspo":
             return "seq_mean_token_mean"
         return "constant" if self.advantage == "dr_grpo" or self.loss == "drpo" else "token_mean"
-
-
-def check_algorithm(
-    algorithm: AlgorithmConfig,
-    sampling: SamplingConfig,
-    learner: LearnerConfig,
-    rewards: Sequence[RewardConfig],
-) -> None:
-    """Raise `ValueError`, with the reason, for settings that contradict each other or would be ignored."""
-    weights = {name: weight for reward in rewards for name, weight in reward.weights.items() if weight}
-    if algorithm.trains_on_rewards and not weights:
-        name = "the JEPO hybrid" if algorithm.name == "jepo" else algorithm.name
-        raise ValueError(f"{name} needs a reward with a weight other than 0: add one under 'rewards'")
-    if algorithm.updates_per_step > learner.groups_per_step:
-        raise ValueError(
-            f"algorithm.updates_per_step is {algorithm.updates_per_step}, but a step has only "
-            f"{learner.groups_per_step} groups to share among its updates: raise learner.groups_per_step"
-        )
-    _check_jepo(algorithm)
-    if algorithm.name == "priorzero":
-        others = [
-            key for key in AlgorithmConfig.model_fields if key not in ("name", "max_staleness", "priorzero")
-        ]
-        _refuse_changes(algorithm, others, "PriorZero has its own losses, under algorithm.priorzero")
-    else:
-        _refuse_changes(algorithm, ["priorzero"], f"algorithm.name is {algorithm.name}")
-        _check_advantage(algorithm, sampling)
-    _check_loss(algorithm)
-    _check_truncation(algorithm, sampling, weights)
-    _check_gates(rewards)
-
-
-def _check_jepo(algorithm: AlgorithmConfig) -> None:
-    if algorithm.name != "jepo":
-        _refuse_changes(algorithm, ["jepo"], f"algorithm.name is {algorithm.name}")
-        return
-    _refuse_changes(algorithm, ["aggregation"], "under JEPO, algorithm.jepo.loss decides it")
-    if algorithm.correction_mode == "none":
-        _refuse_changes(algorithm.jepo, ["max_chain_weight"], "the correction is off", "algorithm.jepo")
-    if algorithm.jepo.hybrid:
-        if algorithm.loss == "gspo" and algorithm.jepo.loss != "norm_jepo":
-            raise ValueError("GSPO needs a mean over each completion: set algorithm.jepo.loss to norm_jepo")
-        return
-    reason = "JEPO has its own advantage and loss, and trains on no reward unless jepo.hybrid is set"
-    of_rewards = ["advantage", "redistribution", "truncated_reward", "mask_truncated", "dynamic_sampling"]
-    _refuse_changes(algorithm, [*of_rewards, "loss", *_LOSS_SETTINGS["ppo"]], reason)
-    _refuse_changes(algorithm.correction, ["geometric", "negative_drift"], reason, "algorithm.correction")
-    if algorithm.correction_mode not in ("token_truncate", "none"):
-        raise ValueError("JEPO weighs stale chains itself: set algorithm.correction.mode to auto or none")
-
-
-def _check_advantage(algorithm: AlgorithmConfig, sampling: SamplingConfig) -> None:
-    if algorithm.name == "gdpo":
-        _refuse_changes(algorithm, ["advantage"], "GDPO normalises each reward itself")
-    if sampling.group_size == 1:
-        if algorithm.name == "jepo" or algorithm.advantage not in ("reinforce", "reward_to_go"):
-            raise ValueError(
-                "sampling.group_size is 1, so a completion has no other to be compared with and every "
-                "advantage is 0: raise it, or use algorithm.name grpo with algorithm.advantage reinforce"
-            )
-        if algorithm.dynamic_sampling:
-            raise ValueError("dynamic sampling would drop every group of 1: raise sampling.group_size")
-    if algorithm.redistribution == "explicit" and algorithm.advantage != "reward_to_go":
-        raise ValueError(
-            "explicit redistribution changes nothing for an estimator that adds the tokens' rewards up "
-            "again: use implicit, or algorithm.name grpo with algorithm.advantage reward_to_go"
-        )
-
-
-def _check_loss(algorithm: AlgorithmConfig) -> None:
-    own, mode = _LOSS_SETTINGS[algorithm.loss], algorithm.correction_mode
-    others = [name for names in _LOSS_SETTINGS.values() for name in names if name not in own]
-    _refuse_changes(algorithm, others, f"algorithm.loss is {algorithm.loss}")
-    if algorithm.loss in ("ppo", "gspo") and algorithm.updates_per_step == 1 and mode != "direct":
-        reason = "the ratio is 1 unless algorithm.updates_per_step is above 1 or the correction is direct"
-        _refuse_changes(algorithm, own, reason)
-    if algorithm.loss in ("cispo", "drpo") and mode in _BOUNDS:
-        raise ValueError(
-            f"{algorithm.loss} takes its ratio against the sampler, so the weight {mode} would correct "
-            "twice: set algorithm.correction.mode to auto"
-        )
-    unused = [] if mode.endswith("_mask") else ["low"] if mode in _BOUNDS else ["low", "high"]
-    _refuse_changes(algorithm.correction, unused, f"the mode is {mode}", "algorithm.correction")
-    if not algorithm.needs_reference:
-        _refuse_changes(algorithm, ["kl_estimator"], "algorithm.kl_weight is 0")
-
-
-def _check_truncation(
-    algorithm: AlgorithmConfig, sampling: SamplingConfig, weights: dict[str, float]
-) -> None:
-    if algorithm.truncated_reward != "soft":
-        soft = ["soft_buffer", "soft_penalty", "soft_reward"]
-        _refuse_changes(algorithm, soft, "algorithm.truncated_reward is not soft")
-        return
-    if (algorithm.soft_buffer or 0) > sampling.max_new_tokens:
-        raise ValueError("algorithm.soft_buffer is above sampling.max_new_tokens: lower it")
-    if algorithm.name != "gdpo":
-        _refuse_changes(algorithm, ["soft_reward"], "only under GDPO does one reward take the penalty")
-        return
-    if algorithm.soft_reward is None and len(weights) > 1:
-        raise ValueError(
-            "GDPO normalises each reward apart, so one of them must take the soft penalty: "
-            f"set algorithm.soft_reward to one of {', '.join(weights)}"
-        )
-    name = algorithm.soft_reward or next(iter(weights))
-    if name not in weights:
-        raise ValueError(
-            f"algorithm.soft_reward: '{name}' is no reward that trains; {suggestion(name, list(weights))}"
-        )
-    if weights[name] < 0:
-        raise ValueError(f"'{name}' has a negative weight, which would turn the soft penalty into a bonus")
-
-
-def _check_gates(rewards: Sequence[RewardConfig]) -> None:
-    labels = [reward.label for reward in rewards]
-    for reward in rewards:
-        if reward.gate is None:
-            continue
-        gate = reward.gate.reward
-        if not any(gate == label or gate.startswith(f"{label}/") for label in labels):
-            raise ValueError(
-                f"'{reward.label}' is gated on '{gate}', which is no reward; {suggestion(gate, labels)}"
-            )
-        if min(reward.weights.values()) < 0:
-            raise ValueError(
-                f"'{reward.label}' has a negative weight, so its gate would pay the model for failing "
-                f"'{gate}': remove the gate"
-            )

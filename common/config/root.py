@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from .algorithm import AlgorithmConfig, check_algorithm
+from .algorithm import AlgorithmConfig
+from .algorithm_checks import check_algorithm
 from .data import DataConfig
 from .environment import REWARD, EnvironmentConfig, check_environment
 from .evaluation import EvaluationConfig
