@@ -5,10 +5,8 @@ episode cleanly is given another, unless there are tools.
 """
 
 import contextlib
-import faulthandler
 import importlib
 import inspect
-import marshal
 import os
 import random
 import signal
@@ -22,21 +20,15 @@ import psutil
 
 from common.errors import InputError
 
-from ..scoring.child import HEADER_BYTES, STACK_SIGNAL, pack
-from ..scoring.results import describe
-from ..user_code import load_function
+from ..user_code.channel import child_end, pack, requests_on
+from ..user_code.faults import describe, failed_load
+from ..user_code.loading import load_function
 from . import BUILT_IN
 from .search import Search
 from .world import Tool, World
 
 _OWNER = "ROLLSTREAM_EPISODE_PROCESS"
 """Marks what a fork starts, which has another parent once the fork has crashed."""
-
-
-def _requests(channel: socket.socket) -> Iterator[Any]:
-    incoming = channel.makefile("rb")
-    while size := int.from_bytes(incoming.read(HEADER_BYTES)):
-        yield marshal.loads(incoming.read(size))
 
 
 class _Stage:
@@ -113,19 +105,15 @@ def _load_tool(use: str, folder: str | None) -> Tool:
 
 
 def main(descriptor: int) -> None:
-    faulthandler.enable()
-    faulthandler.register(STACK_SIGNAL, all_threads=False)
-    channel = socket.socket(fileno=descriptor)
-    requests = _requests(channel)
+    channel = child_end(descriptor)
+    requests = requests_on(channel)
     number, spec = next(requests)
     hatch = socket.socket(fileno=spec["hatch"])
-    for own in (channel, hatch):
-        own.set_inheritable(False)
+    hatch.set_inheritable(False)
     try:
         stage = _Stage(spec)
     except BaseException as error:
-        reason = str(error) if isinstance(error, InputError) else f"loading it failed:\n{describe(error)}"
-        channel.sendall(pack((number, {"error": reason})))
+        channel.sendall(pack((number, {"error": failed_load(error)})))
         next(requests, None)
         return
     channel.sendall(pack((number, {"tools": [tool.about for tool in stage.tools.values()]})))
@@ -141,7 +129,7 @@ def _fork(stage: _Stage, hatch: socket.socket) -> int:
             return pid
         os.environ[_OWNER] = f"{os.getppid()} {os.getpid()}"
         try:
-            for method, arguments in _requests(channel):
+            for method, arguments in requests_on(channel):
                 try:
                     answer = {"value": getattr(stage, method)(*arguments)}
                 except BaseException as error:

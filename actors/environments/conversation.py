@@ -7,7 +7,7 @@ import numpy as np
 from common.messages import Ending
 
 from ..engines import Engine
-from ..scoring.text import Decoder
+from ..scoring.text import TextCodec
 from .chat import Chat, Messages
 from .host import EpisodeFailed, Seat
 from .play import Play
@@ -18,7 +18,7 @@ from .tools import Call, CallReader, after_reasoning
 class Conversation:
     engine: Engine
     chat: Chat
-    decoder: Decoder
+    codec: TextCodec
     calls: CallReader | None
 
     async def run(self, play: Play, seat: Seat) -> Ending:
@@ -29,9 +29,9 @@ class Conversation:
             (reply,) = await self.engine.sample(before, 1, limit, play.task.temperature)
             play.append(reply)
             closed = reply.finish_reason == "stop"
-            text = self.decoder.decode(reply.token_ids[: -1 if closed else None].tolist())
+            text = self.codec.decode(reply.token_ids[: -1 if closed else None].tolist())
             # Where the template opens the think block, a reply that is cut off has neither tag.
-            thinking = self.decoder.decode(before[-8:].tolist()).rstrip().endswith("<think>")
+            thinking = self.codec.decode(before[-8:].tolist()).rstrip().endswith("<think>")
             whole = f"<think>{text}" if thinking else text
 
             if calls := self.calls and self.calls.read(whole, before, reply.token_ids):

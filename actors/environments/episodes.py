@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from common.messages import Completion, Group, Settings, Task, TokenIds
 
 from ..engines import Engine
-from ..scoring.text import Decoder
+from ..scoring.text import TextCodec
 from .chat import Chat
 from .conversation import Conversation
 from .host import EpisodeFailed, Host, Seat
@@ -46,7 +46,7 @@ class Episodes:
         tools = [schema(tool) for tool in host.tools]
         self._chat = Chat(self._config, tokenizer, settings.stop_ids, tools)
         self._calls = CallReader(self._chat, tools) if tools else None
-        self._decoder = Decoder(settings.files, [])
+        self._codec = TextCodec(settings.files, [])
         self._totals: dict[str, float] = defaultdict(float)
         self._running: set[asyncio.Task[Completion]] = set()
         self._interrupted = False
@@ -57,7 +57,7 @@ class Episodes:
         self._player: Planner | Conversation = (
             Planner(self._config, engine, self._chat)
             if self._config.algorithm.name == "priorzero"
-            else Conversation(engine, self._chat, self._decoder, self._calls)
+            else Conversation(engine, self._chat, self._codec, self._calls)
         )
         return self._settings.max_episodes or 2 * engine.capacity
 

@@ -13,9 +13,9 @@ import structlog
 from common.config import Config
 from common.errors import InputError
 
-from ..scoring.child import STACK_SIGNAL, pack, receive
-from ..scoring.process import Ended, Process
-from ..scoring.runners import LOAD_SECONDS
+from ..user_code.channel import STACK_SIGNAL, pack, receive
+from ..user_code.faults import cause_of_death
+from ..user_code.process import Ended, Process
 
 log = structlog.get_logger()
 
@@ -61,8 +61,7 @@ class Seat:
             raise EpisodeFailed(f"{method} ran past {limit}; the generator's log has its stack") from None
         except (EOFError, OSError):
             status = await asyncio.shield(self.end())
-            how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
-            raise EpisodeFailed(f"its process died in {method} ({how})") from None
+            raise EpisodeFailed(f"its process died in {method} ({cause_of_death(status)})") from None
         except asyncio.CancelledError:
             self.end()
             raise
@@ -110,13 +109,9 @@ class Host:
                     self._settings.use or "tools", "environment", [theirs.fileno()]
                 )
             try:
-                about = await parent.call(spec, max(LOAD_SECONDS, self._settings.call_timeout_s))
-            except Ended as error:
-                about = {"error": f"loading it failed:\n{error}"}
-            if "error" in about:
-                await self.close()
-                raise InputError(f"environment: {about['error']}")
-            self.tools = about["tools"]
+                self.tools = (await parent.load(spec, self._settings.call_timeout_s))["tools"]
+            except InputError as error:
+                raise InputError(f"environment: {error}") from None
             return parent
 
     @contextlib.asynccontextmanager

@@ -7,7 +7,7 @@ from typing import Any
 from common.config.environment import EnvironmentConfig
 from common.messages import Completion, Ending, Episode, Task, TokenIds, Turn
 
-from ..scoring.results import shorten
+from ..user_code.faults import shorten
 from .host import EpisodeFailed, Seat
 
 _KEPT_CHARACTERS = 20_000

@@ -11,7 +11,8 @@ from typing import Any, cast
 
 from common.errors import InputError
 
-from ..scoring.results import BadCall, shorten
+from ..user_code.faults import BadCall, shorten
+from ..user_code.loading import keywords_of
 
 _LONGEST_TEXT = 2_000_000  # in characters: more than any context holds
 
@@ -33,11 +34,10 @@ class World:
         self._environment = environment
 
     def reset(self, row: dict[str, Any]) -> str:
-        parameters = inspect.signature(self._environment.reset).parameters.values()
-        named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-        if missing := [name for name, p in named.items() if p.default is p.empty and name not in row]:
+        named, required, takes_any = keywords_of(self._environment.reset)
+        if missing := [name for name in required if name not in row]:
             raise BadCall(f"reset needs '{missing[0]}', and the row has only {', '.join(row)}")
-        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        if not takes_any:
             row = {name: value for name, value in row.items() if name in named}
         return _observation(_settled(self._environment.reset(**row)), "reset")
 

@@ -12,8 +12,8 @@ from referencing.exceptions import Unresolvable
 from common.config.fields import Location
 from common.errors import InputError
 
-from ..scoring.results import BadCall
 from ..scoring.sample import Sample
+from ..user_code.faults import BadCall
 from .base import BuiltIn, final_answer, parse_json
 
 

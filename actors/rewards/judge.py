@@ -16,8 +16,8 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from common.errors import InputError
 
-from ..scoring.results import BadCall, shorten
 from ..scoring.sample import Sample
+from ..user_code.faults import BadCall, shorten
 from .base import BuiltIn, after_thinking, references
 
 log = structlog.get_logger()

@@ -7,8 +7,8 @@ from pydantic import Field
 from common.config.fields import LocationOrName
 from common.errors import InputError
 
-from ..scoring.results import BadCall
 from ..scoring.sample import Sample
+from ..user_code.faults import BadCall
 from .base import BuiltIn
 
 

@@ -4,8 +4,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from ..scoring.results import BadCall
 from ..scoring.sample import Sample
+from ..user_code.faults import BadCall
 from .base import BuiltIn, blocks, with_opening
 
 Tag = Annotated[str, Field(pattern=r"^[\w|-]+$")]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import model_validator
 
-from ..scoring.results import BadCall
 from ..scoring.sample import Sample
+from ..user_code.faults import BadCall
 from .base import BuiltIn, after_thinking, blocks, parse_json, with_opening
 
 

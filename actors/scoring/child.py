@@ -1,63 +1,35 @@
 """A child process: it loads one function and answers calls, on its main thread so that alarms work."""
 
 import asyncio
-import faulthandler
 import inspect
-import marshal
-import signal
 import socket
 from typing import Any
 
-from common.errors import InputError
-
-from ..user_code import load_function
+from ..user_code.channel import child_end, pack, receive, requests_on
+from ..user_code.faults import describe, failed_load, too_slow
+from ..user_code.loading import load_function
 from .forms import Form, Split, recognise
-from .results import Result, describe
+from .results import Result
 from .sample import Sample
-
-HEADER_BYTES = 8
-STACK_SIGNAL = signal.SIGUSR2
-
-
-def pack(message: Any) -> bytes:
-    # marshal is exact for plain data, and its version 2 gives each sample its own copy of the row.
-    body = marshal.dumps(message, 2)
-    return len(body).to_bytes(HEADER_BYTES) + body
-
-
-async def receive(reader: asyncio.StreamReader) -> Any:
-    return marshal.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(HEADER_BYTES))))
 
 
 def main(descriptor: int) -> None:
-    faulthandler.enable()
-    faulthandler.register(STACK_SIGNAL, all_threads=False)
-    channel = socket.socket(fileno=descriptor)
-    channel.set_inheritable(False)
-    incoming = channel.makefile("rb")
-
-    def read() -> Any:
-        size = int.from_bytes(incoming.read(HEADER_BYTES))
-        if not size:
-            raise SystemExit
-        return marshal.loads(incoming.read(size))
-
-    number, spec = read()
+    channel = child_end(descriptor)
+    requests = requests_on(channel)
+    number, spec = next(requests)
     with asyncio.Runner() as runner:
         runner.get_loop()  # a module may make its locks and clients as it is imported
         try:
             form, digest = _load(spec)
         except BaseException as error:
-            reason = str(error) if isinstance(error, InputError) else f"loading it failed:\n{describe(error)}"
-            channel.sendall(pack((number, {"error": reason})))
-            read()
+            channel.sendall(pack((number, {"error": failed_load(error)})))
+            next(requests, None)
             return
         about = {"per_sample": form.per_sample, "is_async": form.is_async, "digest": digest}
         channel.sendall(pack((number, about)))
         if form.is_async:
             runner.run(_serve_async(form, channel, spec["timeout"]))
-        while True:  # no loop runs here, so the function is free to start its own
-            number, rows = read()
+        for number, rows in requests:  # no loop runs here, so the function is free to start its own
             channel.sendall(pack((number, vars(_call(form, rows, runner)))))
 
 
@@ -107,7 +79,3 @@ async def _serve_async(form: Form, channel: socket.socket, seconds: float) -> No
         call = asyncio.create_task(answer(*await receive(reader)))
         calls.add(call)
         call.add_done_callback(calls.discard)
-
-
-def too_slow(seconds: float) -> str:
-    return f"it ran past its time limit of {seconds:g} s (the reward's `timeout`)"

@@ -8,7 +8,9 @@ from typing import Any
 
 from common.errors import InputError
 
-from .results import BadCall, Result, read_value, read_values
+from ..user_code.faults import BadCall
+from ..user_code.loading import keywords_of
+from .results import Result, read_value, read_values
 from .sample import Sample
 
 _FORMS = (
@@ -50,7 +52,7 @@ class _ByKeyword(Form):
         super().__init__(function)
         self.args = args
         self.max_steps = max_steps
-        self.names, self.required, self.takes_any = _parameters(function)
+        self.names, self.required, self.takes_any = keywords_of(function)
         if unknown := [key for key in args if key not in self.names and not self.takes_any]:
             raise InputError(f"args has '{unknown[0]}', but the function takes only {', '.join(self.names)}")
 
@@ -124,7 +126,7 @@ def recognise(function: Callable[..., Any], args: dict[str, Any], max_steps: int
 
 
 def _form_of(function: Callable[..., Any]) -> type[_ByKeyword] | None:
-    names, _, takes_any = _parameters(function)
+    names, _, takes_any = keywords_of(function)
     if "solution_str" in names:
         return Verl
     if {"prompts", "completions", "completion_ids"} & set(names):
@@ -132,11 +134,3 @@ def _form_of(function: Callable[..., Any]) -> type[_ByKeyword] | None:
     if takes_any:
         return Verl if getattr(function, "__name__", "") == "compute_score" else Trl
     return None
-
-
-def _parameters(function: Callable[..., Any]) -> tuple[list[str], list[str], bool]:
-    """The keywords that it takes, those that it needs, and whether it takes any other."""
-    parameters = inspect.signature(function).parameters.values()
-    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    required = [p.name for p in named if p.default is p.empty]
-    return [p.name for p in named], required, any(p.kind is p.VAR_KEYWORD for p in parameters)

@@ -1,20 +1,15 @@
-"""From whatever a function returned or raised to plain, bounded data."""
+"""From whatever a function returned to plain, bounded data."""
 
 import math
 import reprlib
-import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-MAX_ERROR_CHARACTERS = 4000
+from ..user_code.faults import BadCall, shorten
+
 MAX_EXTRA_CHARACTERS = 10_000
 MAX_PARTS = 256
-
-
-class BadCall(Exception):
-    """A call went wrong in a way that the message explains without a traceback."""
 
 
 @dataclass
@@ -83,21 +78,3 @@ def _extra(value: Any) -> Any:
     if value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
         return value
     return shorten(str(value), MAX_EXTRA_CHARACTERS)
-
-
-def shorten(text: str, limit: int = MAX_ERROR_CHARACTERS) -> str:
-    text = text.encode(errors="backslashreplace").decode()
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]} [{len(text) - limit:,} characters left out] {text[-limit // 2 :]}"
-
-
-def describe(error: BaseException) -> str:
-    """The traceback, from the first frame that is not ours."""
-    if isinstance(error, BadCall):
-        return shorten(str(error))
-    ours = (str(Path(__file__).parent), str(Path(__file__).parents[1] / "user_code.py"), "<frozen importlib")
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
-        frames = frames.tb_next
-    return shorten("".join(traceback.format_exception(type(error), error, frames)).rstrip())

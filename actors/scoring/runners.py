@@ -10,16 +10,15 @@ from common.config.rewards import RewardConfig
 from common.errors import InputError
 
 from ..rewards import BuiltIn, make
-from .child import too_slow
-from .process import Ended, Process
-from .results import Result, describe, read_value
+from ..user_code.faults import describe, too_slow
+from ..user_code.process import Ended, Process
+from .results import Result, read_value
 from .sample import Sample
 
 log = structlog.get_logger()
 
 DEFAULT_SECONDS = 60.0
 ASYNC_CALLS = 64
-LOAD_SECONDS = 300.0
 
 
 class Runner(Protocol):
@@ -32,7 +31,7 @@ class Runner(Protocol):
     async def close(self) -> None: ...
 
 
-class _Seat:
+class _Slot:
     """A place for one process, which is started when first needed and again after it ends."""
 
     def __init__(self, reward: RewardConfig, spec: dict[str, Any]) -> None:
@@ -52,17 +51,8 @@ class _Seat:
                 raise InputError("the worker is stopping")
             process = self._process = Process(self._reward.label)
             # A built-in may be downloading a model.
-            seconds = None if self._spec["kind"] == "built-in" else max(LOAD_SECONDS, self._spec["timeout"])
-            try:
-                about = await process.call(self._spec, seconds)
-            except Ended as error:
-                about = {"error": f"loading it failed:\n{error}"}
-            except asyncio.CancelledError:
-                await process.close()
-                raise
-            if "error" in about:
-                await process.close()
-                raise InputError(about["error"])
+            seconds = None if self._spec["kind"] == "built-in" else self._spec["timeout"]
+            about = await process.load(self._spec, seconds)
             if self.about and about["digest"] != self.about["digest"]:
                 log.warning("reward restarted with changed source", reward=self._reward.label)
             self.about = about
@@ -89,49 +79,49 @@ class InChildren:
         self._spec = reward.model_dump(include={"use", "args", "folder"})
         self._spec |= {"kind": kind, "timeout": self._seconds, "max_steps": max_steps}
         self.concurrency = reward.concurrency or 1
-        self._seats = [_Seat(reward, self._spec)]
-        self._free: asyncio.LifoQueue[_Seat] = asyncio.LifoQueue()
-        self._spare, self._spare_lock = _Seat(reward, self._spec), asyncio.Lock()
+        self._slots = [_Slot(reward, self._spec)]
+        self._free: asyncio.LifoQueue[_Slot] = asyncio.LifoQueue()
+        self._spare, self._spare_lock = _Slot(reward, self._spec), asyncio.Lock()
         self._grace = 0.0
 
     async def start(self, lazily: bool = False) -> None:
-        first = self._seats[0]
+        first = self._slots[0]
         if not lazily:
             await first.ready()
             self.per_sample, self.digest = first.about["per_sample"], first.about["digest"]
         if first.about.get("is_async"):
             self.concurrency = self._reward.concurrency or ASYNC_CALLS
-            self._seats *= self.concurrency
+            self._slots *= self.concurrency
             self._grace = 2.0  # the child cancels a slow call itself, unless its loop is blocked
         else:
-            self._seats += [_Seat(self._reward, self._spec) for _ in range(self.concurrency - 1)]
-        for seat in reversed(self._seats):
-            self._free.put_nowait(seat)
+            self._slots += [_Slot(self._reward, self._spec) for _ in range(self.concurrency - 1)]
+        for slot in reversed(self._slots):
+            self._free.put_nowait(slot)
         self._turns = asyncio.Semaphore(self.concurrency)  # first come, first served
 
     async def call(self, samples: list[Sample]) -> Result:
         async with self._turns:
-            seat = self._free.get_nowait()
+            slot = self._free.get_nowait()
             try:
-                return await self._call(seat, samples)
+                return await self._call(slot, samples)
             finally:
-                self._free.put_nowait(seat)
+                self._free.put_nowait(slot)
 
-    async def _call(self, seat: _Seat, samples: list[Sample]) -> Result:
+    async def _call(self, slot: _Slot, samples: list[Sample]) -> Result:
         try:
-            process = await seat.ready()
+            process = await slot.ready()
             return Result(**await process.call([vars(s) for s in samples], self._seconds, self._grace))
         except InputError as error:
             return Result(error=str(error))
         except Ended as error:
-            if seat is self._spare or not error.shared:
+            if slot is self._spare or not error.shared:
                 return Result(error=str(error), over_limit=error.over_limit)
         # Any of the calls that shared the process may have ended it. Run alone, only that one fails.
         async with self._spare_lock:
             return await self._call(self._spare, samples)
 
     async def close(self) -> None:
-        await asyncio.gather(*(seat.close() for seat in {*self._seats, self._spare}))
+        await asyncio.gather(*(slot.close() for slot in {*self._slots, self._spare}))
 
 
 class OfBuiltIn:

@@ -18,7 +18,7 @@ from common.messages import Group, Prompt, RewardError, Scores, Turn
 from .results import Result
 from .runners import InChildren, OfBuiltIn, Runner
 from .sample import Sample
-from .text import Decoder
+from .text import TextCodec
 
 log = structlog.get_logger()
 
@@ -36,7 +36,7 @@ class Scorer:
         self._config, self._files = config, files
         self._jepo = config.algorithm.jepo if config.algorithm.name == "jepo" else None
         self._runners: dict[str, Runner] = {}
-        self._decoder: Decoder | None = None
+        self._codec: TextCodec | None = None
         self._warned: set[str] = set()
 
     async def start(self) -> None:
@@ -50,7 +50,7 @@ class Scorer:
                     folder = next((reward.folder for reward in self._config.rewards if reward.folder), None)
                     split = RewardConfig(use=self._jepo.split, name=SPLIT, folder=folder)
                     starts.create_task(self._start(split, "split", markers))
-            self._decoder = None if self._files is None else Decoder(self._files, markers)
+            self._codec = None if self._files is None else TextCodec(self._files, markers)
         except BaseException as error:
             await self.close()
             raise error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error from None
@@ -84,7 +84,7 @@ class Scorer:
 
     async def score(self, group: Group) -> Scores:
         """A function's fault is never raised: it is in the result's `errors`."""
-        assert self._decoder, "scoring token ids needs the tokenizer's files"
+        assert self._codec, "scoring token ids needs the tokenizer's files"
         task = group.task
         blank = replace(
             self._blank(task.prompt),
@@ -96,9 +96,7 @@ class Scorer:
         for completion in group.completions:
             ids, finished = completion.token_ids.tolist(), completion.finish_reason == "stop"
             if (episode := completion.episode) is None:
-                samples.append(
-                    replace(blank, text=self._decoder.decode(ids), token_ids=ids, finished=finished)
-                )
+                samples.append(replace(blank, text=self._codec.decode(ids), token_ids=ids, finished=finished))
             elif episode.ending == "failed":
                 samples.append(None)
             else:
@@ -111,10 +109,8 @@ class Scorer:
 
     async def score_texts(self, prompt: Prompt, completions: list[str]) -> Scores:
         """Score ready text as if it had ended by itself at step 0."""
-        blank, decoder = self._blank(prompt), self._decoder
-        samples = [
-            replace(blank, text=t, token_ids=decoder.encode(t) if decoder else None) for t in completions
-        ]
+        blank, codec = self._blank(prompt), self._codec
+        samples = [replace(blank, text=t, token_ids=codec.encode(t) if codec else None) for t in completions]
         if self._config.environment:  # each text stands for an episode of one turn
             samples = [
                 replace(s, turns=[Turn(reply=s.text).model_dump(exclude={"decision"})]) for s in samples
@@ -126,8 +122,8 @@ class Scorer:
 
     def _blank(self, prompt: Prompt) -> Sample:
         end = prompt.content[-200:] if isinstance(prompt.content, str) else ""
-        if self._decoder and len(prompt.token_ids):
-            end = self._decoder.decode(prompt.token_ids[-_PROMPT_END_TOKENS:].tolist())
+        if self._codec and len(prompt.token_ids):
+            end = self._codec.decode(prompt.token_ids[-_PROMPT_END_TOKENS:].tolist())
         limit = self._config.sampling.max_new_tokens
         return Sample("", prompt.content, prompt.answer, prompt.columns, prompt_end=end, max_new_tokens=limit)
 
@@ -159,14 +155,12 @@ class Scorer:
         )
 
     def _chain_lengths(self, samples: list[Sample], characters: list[Any] | None) -> list[int | None] | None:
-        if not (self._jepo and self._decoder):
+        if not (self._jepo and self._codec):
             return None
         if characters is None:
-            return [
-                self._decoder.through_marker(s.token_ids or [], s.text, self._jepo.marker) for s in samples
-            ]
+            return [self._codec.through_marker(s.token_ids or [], s.text, self._jepo.marker) for s in samples]
         return [
-            None if count is None else self._decoder.covering(sample.token_ids or [], sample.text[:count])
+            None if count is None else self._codec.covering(sample.token_ids or [], sample.text[:count])
             for sample, count in zip(samples, characters, strict=True)
         ]
 

@@ -11,7 +11,7 @@ from common.errors import InputError
 _TAGS = [f"<{slash}{tag}>" for tag in ("think", "answer", "tool_call", "response") for slash in ("", "/")]
 
 
-class Decoder:
+class TextCodec:
     """Leaves special tokens out, but for those that spell a marker which rewards look for."""
 
     def __init__(self, files: dict[str, bytes], markers: Iterable[str]) -> None:

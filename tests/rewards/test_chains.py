@@ -3,7 +3,7 @@
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from actors.scoring.text import Decoder
+from actors.scoring.text import TextCodec
 from tests.support.scoring import byte_tokenizer, group_of, own, score_all
 
 
@@ -29,10 +29,10 @@ def test_a_cut_inside_a_character_does_not_hide_an_earlier_marker():
         models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True)
     )
     tokenizer.decoder = decoders.ByteFallback()
-    decoder = Decoder({"tokenizer.json": tokenizer.to_str().encode()}, [])
+    codec = TextCodec({"tokenizer.json": tokenizer.to_str().encode()}, [])
     for count in range(8):
         text = "a\n" + "😀" * count
-        assert decoder.through_marker(list(text.encode()), text, "\n") == 2
+        assert codec.through_marker(list(text.encode()), text, "\n") == 2
 
 
 def test_a_split_function_gives_the_chain_and_its_faults_are_errors(tmp_path):
@@ -58,4 +58,4 @@ def test_special_tokens_are_left_out_unless_they_are_markers():
         "tokenizer_config.json": b'{"eos_token": "<|end|>"}',
     }
     ids = tokenizer.encode("a</think><|pad|><tool_call>b</s><|end|>").ids
-    assert Decoder(files, []).decode([*ids, 10**6]) == "a</think><tool_call>b"
+    assert TextCodec(files, []).decode([*ids, 10**6]) == "a</think><tool_call>b"

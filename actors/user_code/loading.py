@@ -4,7 +4,9 @@ import difflib
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -39,6 +41,14 @@ def load_function(use: str, folder: str | None) -> tuple[Any, str]:
     if not callable(found):
         raise InputError(f"{use} is a {type(found).__name__}, not a function")
     return found, _digest(module, folders)
+
+
+def keywords_of(function: Callable[..., Any]) -> tuple[list[str], list[str], bool]:
+    """The keywords that it takes, those that it needs, and whether it takes any other."""
+    parameters = inspect.signature(function).parameters.values()
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    required = [p.name for p in named if p.default is p.empty]
+    return [p.name for p in named], required, any(p.kind is p.VAR_KEYWORD for p in parameters)
 
 
 def _find_file(path: Path) -> Path:
@@ -97,7 +107,7 @@ def _digest(module: ModuleType, folders: list[Path]) -> str:
             top = name.partition(".")[0]
             if other is module or any(file.startswith((f"{f / top}.py", f"{f / top}/")) for f in folders):
                 files.add(Path(file))
-    ours = Path(__file__).parents[1]
+    ours = Path(__file__).parents[2]
     files = {file for file in files if not any(file.is_relative_to(ours / name) for name in _OUR_PACKAGES)}
     sources = sorted(file.read_bytes().replace(b"\r\n", b"\n") for file in files if file.is_file())
     return hashlib.sha256(b"\0".join(sources)).hexdigest()

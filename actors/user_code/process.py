@@ -15,11 +15,14 @@ from typing import Any
 import psutil
 import structlog
 
-from .child import STACK_SIGNAL, pack, receive, too_slow
-from .results import MAX_ERROR_CHARACTERS, shorten
+from common.errors import InputError
+
+from .channel import STACK_SIGNAL, pack, receive
+from .faults import MAX_ERROR_CHARACTERS, cause_of_death, shorten, too_slow
 
 log = structlog.get_logger()
 
+LOAD_SECONDS = 300.0
 _WATCH_SECONDS = 0.1
 _BOOT = "import sys; sys.path.append({root!r}); from actors.{package}.child import main; main({descriptor})"
 _PACKAGES = {"reward": "scoring", "environment": "environments"}
@@ -83,6 +86,20 @@ class Process:
         self._logging = asyncio.create_task(self._log(output))
         self._tasks = [asyncio.create_task(self._listen(reader)), asyncio.create_task(self._watch())]
 
+    async def load(self, spec: dict[str, Any], seconds: float | None) -> dict[str, Any]:
+        """The first call. Returns what the child tells of the code, or ends it and raises `InputError`."""
+        try:
+            about: dict[str, Any] = await self.call(spec, seconds and max(seconds, LOAD_SECONDS))
+        except Ended as error:
+            about = {"error": f"loading it failed:\n{error}"}
+        except asyncio.CancelledError:
+            await self.close()
+            raise
+        if "error" in about:
+            await self.close()
+            raise InputError(about["error"])
+        return about
+
     def limit_memory(self, gigabytes: float) -> None:
         """From now on. Resident memory is watched, since a limit on address space would break CUDA."""
         self._memory = self._resident(descendants=True), gigabytes
@@ -135,8 +152,7 @@ class Process:
         self._pipe.close()
         self._writer.transport.abort()
         if died := not reason:
-            how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
-            reason = f"its process died ({how})"
+            reason = f"its process died ({cause_of_death(status)})"
         if not self._calls and (over_limit or died):
             self._log_as.warning(f"{self._kind}'s process ended between calls", reason=reason)
         for reply in self._calls.values():
@@ -182,8 +198,7 @@ class Process:
     def _resident(self, descendants: bool) -> int:
         total = 0
         with contextlib.suppress(psutil.Error):
-            own = self._usage.memory_info().rss
-            total += own
+            total += self._usage.memory_info().rss
             for process in self._usage.children(recursive=True) if descendants else []:
                 total += process.memory_full_info().uss  # a fork's shared pages are not new memory
         return total

@@ -1,0 +1,1 @@
+"""Running a user's rewards, environments and tools in child processes that can be killed."""

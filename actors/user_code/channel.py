@@ -1,0 +1,39 @@
+"""How a worker and its child talk: plain data over a socket, each message after its length."""
+
+import asyncio
+import faulthandler
+import marshal
+import signal
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+_HEADER_BYTES = 8
+STACK_SIGNAL = signal.SIGUSR2
+"""Makes a child print where it is."""
+
+
+def pack(message: Any) -> bytes:
+    # marshal is exact for plain data, and its version 2 gives each sample its own copy of the row.
+    body = marshal.dumps(message, 2)
+    return len(body).to_bytes(_HEADER_BYTES) + body
+
+
+async def receive(reader: asyncio.StreamReader) -> Any:
+    return marshal.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(_HEADER_BYTES))))
+
+
+def requests_on(channel: socket.socket) -> Iterator[Any]:
+    """What `receive` gives, for a process without an event loop, until the other side hangs up."""
+    incoming = channel.makefile("rb")
+    while size := int.from_bytes(incoming.read(_HEADER_BYTES)):
+        yield marshal.loads(incoming.read(size))
+
+
+def child_end(descriptor: int) -> socket.socket:
+    """A child's first act. From here on it prints its stack on a crash, and on `STACK_SIGNAL`."""
+    faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL, all_threads=False)
+    channel = socket.socket(fileno=descriptor)
+    channel.set_inheritable(False)
+    return channel

@@ -1,0 +1,46 @@
+"""What went wrong in a user's code, as bounded text."""
+
+import signal
+import traceback
+from pathlib import Path
+
+from common.errors import InputError
+
+MAX_ERROR_CHARACTERS = 4000
+
+_ACTORS = Path(__file__).parents[1]
+_CALLERS = ("scoring", "user_code", "environments/child.py", "environments/world.py")
+_OUR_FRAMES = (*(str(_ACTORS / caller) for caller in _CALLERS), "<frozen importlib")
+
+
+class BadCall(Exception):
+    """A call went wrong in a way that the message explains without a traceback."""
+
+
+def shorten(text: str, limit: int = MAX_ERROR_CHARACTERS) -> str:
+    text = text.encode(errors="backslashreplace").decode()
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [{len(text) - limit:,} characters left out] {text[-limit // 2 :]}"
+
+
+def describe(error: BaseException) -> str:
+    """The traceback, from the first frame that is not ours."""
+    if isinstance(error, BadCall):
+        return shorten(str(error))
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_OUR_FRAMES):
+        frames = frames.tb_next
+    return shorten("".join(traceback.format_exception(type(error), error, frames)).rstrip())
+
+
+def failed_load(error: BaseException) -> str:
+    return str(error) if isinstance(error, InputError) else f"loading it failed:\n{describe(error)}"
+
+
+def too_slow(seconds: float) -> str:
+    return f"it ran past its time limit of {seconds:g} s (the reward's `timeout`)"
+
+
+def cause_of_death(status: int) -> str:
+    return f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
