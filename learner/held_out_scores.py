@@ -12,6 +12,7 @@ import numpy as np
 
 from common.config import Config
 from common.messages import Scored
+from learner.algorithms.metrics import completion_metrics
 from learner.episodes import episode_metrics
 
 _Z_95 = 1.959964
@@ -24,7 +25,7 @@ def pass_at_k(n: int, right: int, k: int) -> float:
 
 
 def wilson_interval(share: float, n: int) -> tuple[float, float]:
-    """95%. Exact in spirit for 0/1 values, and on the wide side for any others between 0 and 1."""
+    """95%. Made for 0/1 values, and on the wide side for any others between 0 and 1."""
     spread = _Z_95**2 / n
     half = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
     return (share + spread / 2 - half) / (1 + spread), (share + spread / 2 + half) / (1 + spread)
@@ -65,14 +66,9 @@ def held_out_scores(groups: Sequence[Scored], rewards: dict[str, float], config:
     completions = [completion for scored in groups for completion in scored.group.completions]
     versions = [version for completion in completions for version, _ in completion.spans]
     versions = versions or [groups[0].group.task.version]  # an episode may end before its first turn
-    scores |= episode_metrics(groups) | {
-        "version_min": min(versions),
-        "version_max": max(versions),
-        "completions/mean_length": fmean(int(completion.loss_mask.sum()) for completion in completions),
-        "completions/clipped_ratio": fmean(
-            completion.finish_reason == "length" for completion in completions
-        ),
-    }
+    scores |= episode_metrics(groups) | {"version_min": min(versions), "version_max": max(versions)}
+    lengths = completion_metrics(groups)
+    scores |= {key: lengths[key] for key in ("completions/mean_length", "completions/clipped_ratio")}
     if any(config.reward_weights.values()):
         scores["unscored_prompts"] = len(groups) - len(rewards)
     if config.rewards:
@@ -100,9 +96,8 @@ def _pass_rates(groups: Sequence[Scored], config: Config) -> dict[str, float]:
     scores: dict[str, float] = {}
     for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
         if chances := [pass_at_k(n, right, k) for n, right in counts if n >= k]:
-            scores |= _with_interval(
-                f"pass@{k}", fmean(chances), wilson_interval(fmean(chances), len(chances))
-            )
+            rate = fmean(chances)
+            scores |= _with_interval(f"pass@{k}", rate, wilson_interval(rate, len(chances)))
     return scores
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from statistics import fmean
 
 import structlog
@@ -18,7 +17,7 @@ from learner.rows import Row, Trainable
 from .advantages import ESTIMATORS, gdpo, remaining_share, reward_to_go, varies
 from .chains import ChainBuilder
 from .jepo_groups import held_out_bound, jepo_groups, jepo_metrics
-from .metrics import completion_metrics, finite, means, reward_metrics, token_metrics
+from .metrics import completion_metrics, finite, means, reward_metrics, staleness_metrics, token_metrics
 from .objective import Objective, Observed, Sample
 from .shaping import Rewards, shape
 
@@ -81,9 +80,8 @@ class Algorithm:
         rewards = [shape(scored, self._config) for scored in batch]
         rewarded = {g: group for g, group in enumerate(rewards) if not self._uses_jepo(group)}
         samples, advantages = self._rewarded_samples(batch, rewarded, version)
-        count = min(self._settings.updates_per_step, len(batch))
-        shares = [range(a, b) for a, b in pairwise(len(batch) * i // (count or 1) for i in range(count + 1))]
-        if count > 1:
+        shares = _split_evenly(len(batch), self._settings.updates_per_step)
+        if len(shares) > 1:
             _add_proximal(policy, samples, [g for g in rewarded if g not in shares[0]])
 
         updates, jepo_values = [], []
@@ -110,9 +108,8 @@ class Algorithm:
         return StepResult(finite(metrics), by_group, made, len(updates) - made)
 
     def _uses_jepo(self, rewards: Rewards) -> bool:
-        return self._settings.name == "jepo" and not (
-            self._settings.jepo.hybrid and (rewards.total > 0).any()
-        )
+        trains_on_rewards = self._settings.jepo.hybrid and (rewards.total > 0).any()
+        return self._settings.name == "jepo" and not trains_on_rewards
 
     def _varies(self, rewards: Rewards) -> bool:
         if self._settings.name == "gdpo":  # rewards whose sum is constant can still differ once normalised
@@ -152,9 +149,8 @@ class Algorithm:
             tables = [torch.stack(list(group.shaped.values())) for group in groups]
             return list(torch.cat(gdpo(tables, torch.tensor(weights, dtype=torch.float64))))
         if self._settings.advantage == "reward_to_go":
-            return reward_to_go(
-                torch.cat(totals), lengths, spread=self._settings.redistribution == "explicit"
-            )
+            spread = self._settings.redistribution == "explicit"
+            return reward_to_go(torch.cat(totals), lengths, spread=spread)
         return list(torch.cat(ESTIMATORS[self._settings.advantage](totals)))
 
     def _update(self, policy: Trainable, samples: list[Sample], learning_rate: float) -> _Update:
@@ -164,13 +160,25 @@ class Algorithm:
         objective = Objective(samples, self._settings, self._config.sampling.max_new_tokens)
         rows = [sample.row for sample in samples]
         results = policy.backward(rows, objective, entropy_gradient=self._settings.entropy_weight > 0)
-        grad_norm = policy.update(learning_rate)
-        if not math.isfinite(grad_norm):
-            log.warning("update skipped", cause="the gradient is not finite")
+        grad_norm = apply_gradient(policy, learning_rate)
         log_probs = torch.cat([result.log_probs for result in results])
         entropy = torch.cat([result.entropy for result in results])
         loss, observed = objective.evaluate(list(range(len(samples))), log_probs, entropy)
         return _Update(float(loss), grad_norm, observed)
+
+
+def apply_gradient(policy: Trainable, learning_rate: float) -> float:
+    """Returns the gradient's norm. If that is not finite, the policy has left the weights alone."""
+    grad_norm = policy.update(learning_rate)
+    if not math.isfinite(grad_norm):
+        log.warning("update skipped", cause="the gradient is not finite")
+    return grad_norm
+
+
+def _split_evenly(groups: int, updates: int) -> list[range]:
+    """The places of each update's groups. A short batch takes fewer updates."""
+    count = min(updates, groups)
+    return [range(groups * i // count, groups * (i + 1) // count) for i in range(count)]
 
 
 def _add_proximal(policy: Trainable, samples: dict[int, list[Sample]], groups: list[int]) -> None:
@@ -189,6 +197,4 @@ def _step_metrics(batch: Sequence[Scored], version: int, updates: list[_Update])
     if made := [update for update in updates if math.isfinite(update.grad_norm)]:
         metrics["loss"] = fmean(update.loss for update in made)
         metrics["grad_norm"] = fmean(update.grad_norm for update in made)
-    if staleness := [version - scored.group.oldest_version for scored in batch]:
-        metrics |= {"sample/staleness_mean": fmean(staleness), "sample/staleness_max": max(staleness)}
-    return metrics
+    return metrics | staleness_metrics(batch, version)

@@ -80,6 +80,12 @@ def completion_metrics(groups: Sequence[Scored]) -> dict[str, float]:
     return metrics
 
 
+def staleness_metrics(batch: Sequence[Scored], version: int) -> dict[str, float]:
+    if not (staleness := [version - scored.group.oldest_version for scored in batch]):
+        return {}
+    return {"sample/staleness_mean": fmean(staleness), "sample/staleness_max": max(staleness)}
+
+
 def mismatch_metrics(log_ratio: Tensor) -> dict[str, float]:
     """From each token's log-ratio of learner to sampler, before any truncation or mask."""
     ratio, bounded = bounded_exp(log_ratio), log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)

@@ -56,26 +56,25 @@ class Objective:
         lengths = [len(sample) for sample in samples]
         self._shares = token_shares(config.aggregation_mode, lengths, limit)
         self._token_count = sum(lengths)
-        self._supervised_share = 1 / (
-            sum(lengths) if config.aggregation_mode == "token_mean" else sum(map(bool, lengths))
-        )
+        by_token = config.aggregation_mode == "token_mean"
+        self._supervised_share = 1 / (self._token_count if by_token else sum(map(bool, lengths)))
 
     def __call__(self, indexes: list[int], log_probs: Tensor, entropy: Tensor) -> Tensor:
         return self.evaluate(indexes, log_probs, entropy)[0]
 
     def evaluate(self, indexes: list[int], log_probs: Tensor, entropy: Tensor) -> tuple[Tensor, Observed]:
         sizes = [int(self._samples[index].row.mask.sum()) for index in indexes]
-        rows = dict(zip(indexes, zip(log_probs.split(sizes), entropy.split(sizes), strict=True), strict=True))
-        loss = log_probs[:0].sum()
+        row_log_probs = dict(zip(indexes, log_probs.split(sizes), strict=True))
+        row_entropy = dict(zip(indexes, entropy.split(sizes), strict=True))
+        rewarded = [index for index in indexes if self._samples[index].jepo is None]
+        chains = [index for index in indexes if self._samples[index].jepo is not None]
+        loss = log_probs[:0].sum()  # a zero that has a gradient
         observed: Observed = []
-        for of_jepo in (False, True):
-            chosen = [index for index in indexes if (self._samples[index].jepo is not None) == of_jepo]
-            if not chosen:
-                continue
+        for chosen in filter(None, (rewarded, chains)):
             samples = [self._samples[index] for index in chosen]
-            now, entropies = (
-                [rows[index][column][: len(self._samples[index])] for index in chosen] for column in (0, 1)
-            )
+            # A row's sampled tokens come first. What JEPO appended has only the supervised term, below.
+            now = [row_log_probs[index][: len(self._samples[index])] for index in chosen]
+            entropies = [row_entropy[index][: len(self._samples[index])] for index in chosen]
             losses, values = self._token_losses(samples, now)
             shares = _per_token([self._shares[index] for index in chosen], samples, losses)
             loss = loss + (shares * losses).sum()
@@ -83,10 +82,10 @@ class Objective:
             if self._config.entropy_weight:
                 loss = loss - self._config.entropy_weight * values["entropy"].sum() / self._token_count
             observed.append((samples, values))
-        for index in indexes:
+        for index in chains:
             sample = self._samples[index]
             if sample.jepo and sample.jepo.supervised:
-                appended = rows[index][0][len(sample) :]
+                appended = row_log_probs[index][len(sample) :]
                 loss = loss - sample.jepo.supervised * self._supervised_share * appended.sum()
         return loss, observed
 

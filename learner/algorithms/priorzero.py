@@ -21,8 +21,8 @@ from common.messages import Completion, Decision, Scored, Turn
 from learner.rows import Row, Trainable
 
 from .advantages import standardised
-from .algorithm import Algorithm, StepResult
-from .metrics import finite, mismatch_metrics
+from .algorithm import Algorithm, StepResult, apply_gradient
+from .metrics import finite, mismatch_metrics, staleness_metrics
 from .shaping import shape
 from .tokens import bounded_exp
 
@@ -61,7 +61,7 @@ class Move:
         return torch.tensor(self.decision.visits, dtype=torch.float64) / sum(self.decision.visits)
 
 
-class Objective:
+class MoveObjective:
     """A `Loss` with a row for each action that it needs. Every term is a mean over all moves of the step."""
 
     def __init__(
@@ -126,18 +126,15 @@ class PriorZero(Algorithm):
         by_group = _moves(batch, self._config)
         advantages = [[own[0].advantage if own else 0.0 for own in group] for group in by_group]
         moves = [move for group in by_group for own in group for move in own]
-        metrics: dict[str, float] = {"batch/samples_per_step": len(moves)}
-        if staleness := [version - scored.group.oldest_version for scored in batch]:
-            metrics |= {"sample/staleness_mean": fmean(staleness), "sample/staleness_max": max(staleness)}
+        metrics = {"batch/samples_per_step": len(moves), **staleness_metrics(batch, version)}
         if not moves:
             log.warning("nothing is being trained on", cause="no episode has a turn", version=version)
             return StepResult(metrics, advantages, 0, 0)
 
-        objective = Objective(policy, moves, self._settings.priorzero, self._config.sampling.temperature)
+        objective = MoveObjective(policy, moves, self._settings.priorzero, self._config.sampling.temperature)
         results = policy.backward(objective.rows, objective)
-        grad_norm = policy.update(learning_rate)
-        if not (made := math.isfinite(grad_norm)):
-            log.warning("update skipped", cause="the gradient is not finite")
+        grad_norm = apply_gradient(policy, learning_rate)
+        made = math.isfinite(grad_norm)
         metrics |= objective.metrics([result.log_probs for result in results]) | _search_metrics(moves)
         metrics["batch/trained_tokens_per_step"] = sum(len(row.tokens) for row in objective.rows)
         return StepResult(finite(metrics | {"grad_norm": grad_norm}), advantages, int(made), int(not made))
