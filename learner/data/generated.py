@@ -6,7 +6,7 @@ from typing import Any
 
 from common.config.data import Rows
 from common.config.fields import suggestion
-from common.errors import InputError
+from common.errors import InputError, needs_extra
 from common.tables import BrokenRow, Row, Table
 
 # A task seeds row i with `seed + i`, so near seeds share rows. These ranges cannot meet.
@@ -20,9 +20,7 @@ class ReasoningGym(Table):
         try:
             from reasoning_gym.factory import DATASETS, create_dataset
         except ImportError:
-            raise InputError(
-                "a reasoning_gym source needs: pip install 'rollstream[reasoning-gym]'"
-            ) from None
+            raise InputError(f"a reasoning_gym source {needs_extra('reasoning-gym')}") from None
         self.name = name = str(source.reasoning_gym)
         if name not in DATASETS:
             raise InputError(f"reasoning-gym has no task '{name}'; {suggestion(name, sorted(DATASETS))}")

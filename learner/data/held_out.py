@@ -4,8 +4,8 @@ from collections import Counter
 
 from common.config import Config
 from common.messages import Prompt
+from learner.model_info import ModelInfo
 
-from ..model_info import ModelInfo
 from .prompts import Unusable
 from .source import MAX_SEARCH_ROWS, OpenSource
 

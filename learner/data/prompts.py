@@ -11,8 +11,8 @@ from common.config.data import Layout
 from common.errors import InputError
 from common.messages import Prompt
 from common.tables import Row
+from learner.model_info import ModelInfo
 
-from ..model_info import ModelInfo
 from .columns import Columns, as_text, fill, find_key, get, parse_nested
 
 log = structlog.get_logger()

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from common.config import Config
-from common.config.data import HeldOutSet, Rows
+from common.config.data import HeldOutSet, Layout, Rows
 from common.errors import InputError
 from common.messages import Prompt
 from common.tables import Row, Table, open_table
+from learner.model_info import ModelInfo
 
-from ..model_info import ModelInfo
 from .columns import get, placeholders, recognise
 from .generated import ReasoningGym
 from .order import shuffled
@@ -21,42 +21,36 @@ _READ_WHOLE_ROWS, _READ_WHOLE_BYTES = 50_000, 32 * 2**20
 _SAMPLE_ROWS = 32
 
 
+def _open(source: Rows, layout: Layout, seed_key: str) -> Table:
+    held_out = isinstance(source, HeldOutSet)
+    if source.path is None:
+        return ReasoningGym(source, None if held_out else seed_key)
+    named = [layout.prompt_column, layout.answer_column, *placeholders(layout.template or "")]
+    columns = [name for name in named if name]
+    return open_table(
+        source.path, split=source.split, subset=source.subset, held_out=held_out, columns=columns
+    )
+
+
 class OpenSource:
     def __init__(self, config: Config, info: ModelInfo, source: Rows, key: str) -> None:
         """The key is the source's place in the config, such as `data.train.0`."""
         self.key, self._seed = key, config.run.seed
-        held_out = isinstance(source, HeldOutSet)
         layout = config.data.layout(source)
-        self.table: Table
+        if source.path is None:  # the columns named in `data` are those of files
+            own = source.model_dump(include={"prompt_column", "answer_column", "reference_column"})
+            layout = layout.model_copy(update=own)
         try:
-            if source.path is None:
-                self.table = ReasoningGym(source, None if held_out else f"{self._seed} {key}")
-                names = {
-                    "prompt_column",
-                    "answer_column",
-                    "reference_column",
-                }  # those in `data` are for files
-                layout = layout.model_copy(update=source.model_dump(include=names))
-            else:
-                named = [layout.prompt_column, layout.answer_column, *placeholders(layout.template or "")]
-                self.table = open_table(
-                    source.path,
-                    split=source.split,
-                    subset=source.subset,
-                    held_out=held_out,
-                    columns=[name for name in named if name],
-                )
+            self.table = _open(source, layout, seed_key=f"{self._seed} {key}")
         except InputError as error:
             raise InputError(f"{key}: {error}") from None
         if not len(self.table):
             raise InputError(f"{key}: {source.path} has no rows")
 
         sample = self._read_sample()
-        if (
-            held_out
-            and not source.reference_column
-            and all(get(r, layout.reference_column) is None for r in sample)
-        ):
+        # A held-out set may lack the training data's references. Its answers then serve.
+        optional = isinstance(source, HeldOutSet) and not source.reference_column
+        if optional and all(get(row, layout.reference_column) is None for row in sample):
             layout = layout.model_copy(update={"reference_column": None})
         self._maker = PromptMaker(config, info, layout)
         self.columns = recognise(layout, sample, self.table.name, self._maker.needs_reference)

@@ -39,10 +39,12 @@ class Survey:
 def question_key(prompt: Prompt, of_episode: bool) -> bytes:
     """The same for two prompts that differ only in system prompt, spacing or letter case."""
     if of_episode:
-        return blake2b(prompt.identity(of_episode=True), digest_size=12).digest()
-    return blake2b(
-        " ".join(_words(prompt).casefold().split()).encode(errors="replace"), digest_size=12
-    ).digest()
+        return _digest(prompt.identity(of_episode=True))
+    return _digest(" ".join(_words(prompt).casefold().split()).encode(errors="replace"))
+
+
+def _digest(data: bytes) -> bytes:
+    return blake2b(data, digest_size=12).digest()
 
 
 def _words(prompt: Prompt) -> str:
@@ -69,7 +71,7 @@ def survey(source: OpenSource, of_episode: bool) -> Survey:
             continue
         tokens += len(prompt.token_ids)
         found.lengths.append(len(prompt.token_ids))
-        key = blake2b(prompt.identity(of_episode=of_episode), digest_size=12).digest()
+        key = _digest(prompt.identity(of_episode=of_episode))
         found.duplicates += key in seen
         seen.add(key)
         found.without_answer += prompt.answer in (None, "")

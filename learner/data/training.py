@@ -11,8 +11,8 @@ from common.errors import InputError
 from common.messages import Prompt
 from common.tables import BrokenRow, Row
 from common.tables.json_files import plain_copy
+from learner.model_info import ModelInfo
 
-from ..model_info import ModelInfo
 from .columns import recognise
 from .prompts import PromptMaker, Unusable
 from .source import OpenSource
