@@ -8,7 +8,7 @@ from common.config.priorzero import Player
 from common.messages import Group, Prompt, Scored, Task
 
 
-def _label(name: str | None, player: Player) -> str:
+def _title(name: str | None, player: Player) -> str:
     """A set's own name stands for the model alone. PriorZero's other players are reported under it."""
     return str(name) if player == "prior" else f"{name}/{player}"
 
@@ -22,12 +22,13 @@ class Evaluation:
         players: list[Player] = ["prior"]
         if config.algorithm.name == "priorzero" and not beside_training:  # there, `reward` shows the search
             players += dict.fromkeys(config.algorithm.priorzero.compare)
-        self.done: dict[str, list[Scored]] = {_label(name, each): [] for name in prompts for each in players}
+        self.done: dict[str, list[Scored]] = {_title(name, each): [] for name in prompts for each in players}
         self.failed: Counter[str] = Counter()
         self._config = config
         self._budget = config.evaluation.max_in_flight
         if beside_training:
             self._budget = min(self._budget, config.learner.groups_per_step)
+        # Each is a held-out set's name, a player, a prompt and the attempt.
         self._todo = deque(
             (name, player, prompt, 0)
             for name, rows in prompts.items()
@@ -65,11 +66,11 @@ class Evaluation:
 
     def receive(self, scored: Scored) -> None:
         task = self.waiting.pop(scored.group.task.id).task
-        self.done[_label(task.held_out, task.player)].append(scored)
+        self.done[_title(task.held_out, task.player)].append(scored)
 
     def drop(self, task_id: str) -> None:
         task = self.waiting.pop(task_id).task
         if task.attempt == 0:
             self._todo.append((str(task.held_out), task.player, task.prompt, 1))
         else:
-            self.failed[_label(task.held_out, task.player)] += 1
+            self.failed[_title(task.held_out, task.player)] += 1

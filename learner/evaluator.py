@@ -16,6 +16,8 @@ from learner.trainer import Trainer
 
 log = structlog.get_logger()
 
+_LOGGED = ("reward", "pass@1", "jepo/bound", "search/reward", "uniform_search/reward")
+
 
 class Evaluator:
     """For the main thread."""
@@ -31,6 +33,7 @@ class Evaluator:
         self._config, self._prompts, self._state = config, prompts, state
         self._trainer, self._folder = trainer, folder
         self._candidate = folder.models / ".candidate"
+        self._unreported: dict[str, float] = {}
 
     def before_training(self) -> dict[str, float]:
         """Metrics of version 0, for the first step's line."""
@@ -47,28 +50,35 @@ class Evaluator:
             return {}
         if self._state.evaluation:
             self._wait()
-            self.collect()
+            self._finish("during")
         if "after" not in ledger.evaluations or ledger.evaluations["after"].step != ledger.version:
             self._evaluate_now("after")
         return ledger.evaluations["after"].metrics
 
     def begin_if_due(self) -> None:
         every, version = self._config.evaluation.every, self._state.ledger.version
-        if self._prompts and every and version % every == 0 and version != self._config.learner.steps:
-            if self._state.evaluation:
-                log.warning("evaluation skipped: the last one is still running", step=version)
-            else:
-                # JEPO's bound comes from the learner's weights, which must be those that are kept as best.
-                exact = self._config.algorithm.name == "jepo" and self._config.learner.keep_best_model
-                self._begin(beside_training=not exact)
-                if exact:
-                    self._wait()
+        if not (self._prompts and every and version % every == 0) or version == self._config.learner.steps:
+            return
+        self._unreported = self.collect()  # the last one may have ended during the step
+        if self._state.evaluation:
+            log.warning("evaluation skipped: the last one is still running", step=version)
+            return
+        # JEPO's bound comes from the learner's weights, which must be those that are kept as best.
+        exact = self._config.algorithm.name == "jepo" and self._config.learner.keep_best_model
+        self._begin(beside_training=not exact)
+        if exact:
+            self._wait()
+
+    def collect(self) -> dict[str, float]:
+        """For a step's line: the metrics of one evaluation that has ended, if one has."""
+        metrics, self._unreported = self._unreported, {}
+        return metrics or self._finish("during")
 
     def _evaluate_now(self, label: str) -> None:
         # No version is published meanwhile, so exactly this one samples every token.
         self._begin(beside_training=False)
         self._wait()
-        self.collect(label)
+        self._finish(label)
 
     def _begin(self, beside_training: bool) -> None:
         state = self._state
@@ -82,8 +92,8 @@ class Evaluator:
     def _wait(self) -> None:
         self._state.wait_for(lambda: (self._state.evaluation and self._state.evaluation.finished) or None)
 
-    def collect(self, label: str = "during") -> dict[str, float]:
-        """The metrics of the evaluation that has just finished, if one has."""
+    def _finish(self, label: str) -> dict[str, float]:
+        """End the evaluation and return its metrics, unless there is none or it still runs."""
         with self._state.changed:
             evaluation = self._state.evaluation
             if evaluation is None or not evaluation.finished:
@@ -93,13 +103,8 @@ class Evaluator:
         self._keep_if_best(result)
         if label != "during":
             self._state.commit(result)
-        headline = ("reward", "pass@1", "jepo/bound", "search/reward", "uniform_search/reward")
-        shown = {
-            f"{name}/{key}": result.metrics[f"eval/{name}/{key}"]
-            for name in self._prompts
-            for key in headline
-            if f"eval/{name}/{key}" in result.metrics
-        }
+        keys = [f"eval/{name}/{key}" for name in self._prompts for key in _LOGGED]
+        shown = {key.removeprefix("eval/"): result.metrics[key] for key in keys if key in result.metrics}
         log.info("evaluated", step=result.step, **shown)
         return result.metrics
 
@@ -109,9 +114,8 @@ class Evaluator:
         rewards = {}
         for name, groups in evaluation.done.items():
             rewards[name] = prompt_rewards(groups, self._trainer.algorithm.total_rewards)
-            scores = held_out_scores(groups, rewards[name], self._config) | self._trainer.held_out_metrics(
-                groups
-            )
+            scores = held_out_scores(groups, rewards[name], self._config)
+            scores |= self._trainer.held_out_metrics(groups)
             scores |= {"step": evaluation.step, "failed_prompts": evaluation.failed[name]}
             if before:
                 scores |= reward_change(before.prompt_rewards.get(name, {}), rewards[name])

@@ -1,0 +1,35 @@
+"""Evaluations during training, with the test in the place of the workers."""
+
+from structlog.testing import capture_logs
+
+from common.config import build_config
+from learner.evaluator import Evaluator
+from learner.journal import Journal
+from learner.ledger import Ledger
+from learner.model_info import load_model_info
+from learner.run_folder import RunFolder
+from learner.state import State
+from learner.trainer import Trainer
+from tests.support.groups import scored, task
+
+
+def test_one_is_skipped_only_while_the_last_still_runs_and_each_gets_a_line(tmp_path, tiny_model):
+    values = {"model": str(tiny_model), "data": {"train": "a.jsonl", "eval": "b.jsonl"}, "rewards": "length"}
+    config = build_config(values, tmp_path, ["evaluation.every=1"])
+    folder = RunFolder(tmp_path / "run")
+    state = State(Ledger(config=config), Journal(folder.journal))
+    trainer = Trainer(config, load_model_info(config.model))
+    evaluator = Evaluator(config, {"test": [task(0).prompt]}, state, trainer, folder)
+
+    def step(answered_meanwhile):
+        """The version whose evaluation is on this step's line, and whether the next one was skipped."""
+        line = evaluator.collect()
+        for group in state.evaluation.issue(state.ledger.version) if answered_meanwhile else ():
+            state.evaluation.receive(scored(group.task, length=[1.0]))
+        state.ledger.version += 1
+        with capture_logs() as logs:
+            evaluator.begin_if_due()
+        return line.get("eval/test/step"), any("skipped" in entry["event"] for entry in logs)
+
+    found = [step(answered) for answered in (False, True, True, False, True, False)]
+    assert found == [(None, False), (None, False), (1, False), (2, True), (None, False), (3, True)]
