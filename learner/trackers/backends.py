@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from common.config import load_config
 from learner.history import Line
 
 
-class Backend:
+class Backend(ABC):
     tracker: Any
 
     def __init__(self, run_dir: Path, known_id: str | None, last_step: int) -> None:
@@ -24,8 +25,9 @@ class Backend:
         self._label = run_dir.name if self._config.run.name == "default" else self._config.run.name
         self._start(last_step)
 
+    @abstractmethod
     def _start(self, last_step: int) -> None:
-        raise NotImplementedError
+        """Set `tracker`, ready for the steps after this one."""
 
     def log(self, values: Line, step: int) -> None:
         self.tracker.log(values, step=step)

@@ -15,7 +15,7 @@ from filelock import FileLock
 from learner.files import write_file
 from learner.history import Line, evaluated_step
 from learner.lines import lines_backwards, records, step_of
-from learner.trackers import CLOSE_S
+from learner.trackers.processes import CLOSE_S
 
 
 def points(line: Line) -> dict[int, Line]:

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 from common.config import build_config, dump_config
-from learner import trackers
+from learner.trackers import processes as trackers
 from learner.trackers.follow import follow
 from tests.support.monitoring import append_lines, warnings_of
 
@@ -131,7 +131,7 @@ def test_a_tracker_that_hangs_is_ended_and_one_that_is_missing_is_named(config, 
     (tmp_path / "python").chmod(0o755)
     monkeypatch.setattr(trackers.sys, "executable", str(tmp_path / "python"))
     monkeypatch.setattr(trackers, "CLOSE_S", 0.1)
-    for installed, expected in ((True, "did not finish"), (False, "pip install mlflow-skinny")):
+    for installed, expected in ((True, "did not finish"), (False, "needs the `mlflow` extra")):
         monkeypatch.setattr(trackers.importlib.util, "find_spec", lambda _, found=installed: found)
         running = trackers.Trackers(with_tracker(config, "mlflow"), tmp_path / "run")
         running.keep_running()
