@@ -30,6 +30,9 @@ def run_reward_worker(redis_url: str, run_name: str) -> None:
 
 
 def run_learner(config: Config, redis_url: str) -> None:
+    # Slurm and MPI count all of a job's processes, generators too. accelerate would wait for them as ranks.
+    for variable in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"):
+        os.environ.pop(variable, None)
     connection = None if int(os.environ.get("RANK", 0)) else Connection(redis_url)
     with _other_ranks(1 if "RANK" in os.environ else config.learner.devices):
         from learner.main import follow, learn
