@@ -14,4 +14,7 @@ def export(checkpoint: Path, folder: Path) -> None:
     config = verify_given(checkpoint)
     trainer = Trainer(config, load_model_info(config.model))
     trainer.load_state(checkpoint)
-    trainer.save_model(folder.resolve())
+    try:
+        trainer.save_model(folder.resolve())
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Name another folder.") from None
