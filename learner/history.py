@@ -1,4 +1,4 @@
-"""The run's first and latest steps: all that the warnings and the status need of its metrics."""
+"""The run's first and latest steps: all that the warnings, the status and the results need of its metrics."""
 
 import re
 from collections import deque
@@ -20,6 +20,12 @@ _HELD_OUT = re.compile(r"eval/.+/(reward|pass@1|jepo/bound)")
 
 def column(lines: Iterable[Line], key: str) -> list[float]:
     return [line[key] for line in lines if key in line]
+
+
+def reward_keys(lines: Iterable[Line]) -> list[str]:
+    """The metrics of these lines that show whether training works, the total reward first."""
+    keys = dict.fromkeys(key for line in lines for key in line if _TRAINING.fullmatch(key))
+    return sorted(keys, key=lambda key: key != "reward")
 
 
 def evaluated_step(line: Line) -> float | None:
@@ -76,7 +82,7 @@ class History:
     def trends(self) -> list[dict[str, Any]]:
         """Whether it is learning: the start against the present. `steps` is how many each figure averages."""
         count, trends = max(1, min(_AVERAGED, len(self.recent) // 4)), []
-        for key in sorted(filter(_TRAINING.fullmatch, self.latest()), key=lambda key: key != "reward"):
+        for key in reward_keys([self.latest()]):
             first, last = column(self.first, key)[:count], column(self.recent, key)[-count:]
             start = fmean(first) if first and len(self.recent) > 1 else None
             trends.append({"metric": key, "first": start, "last": fmean(last), "steps": len(last)})

@@ -7,6 +7,7 @@ from typing import Any
 import structlog
 
 from common.messages import Failure, RewardError
+from learner.excerpt import excerpt
 
 log = structlog.get_logger()
 
@@ -41,9 +42,7 @@ class Problems:
     def _add(self, kind: str, name: str, task_id: str, error: str, event: str) -> None:
         key = f"{kind}/{name}"
         self.counts[key] += 1
-        if len(error) > _LONGEST_ERROR:
-            half = _LONGEST_ERROR // 2
-            error = f"{error[:half]}\n[{len(error) - 2 * half:,} characters left out]\n{error[-half:]}"
+        error = excerpt(error, _LONGEST_ERROR)
         alike = [problem for problem in self.latest if (problem["kind"], problem["name"]) == (kind, name)]
         if len(alike) >= _KEPT_OF_ONE_NAME:
             self.latest.remove(alike[0])

@@ -43,15 +43,15 @@ def completion_tokens(batch: Sequence[Scored]) -> int:
 def progress_metrics(ledger: Ledger, batch: Sequence[Scored]) -> dict[str, float]:
     """Counts over the whole run, with this step's batch as trained."""
     completions = [completion for scored in batch for completion in scored.group.completions]
-    metrics: dict[str, float] = {
+    return {
         "batch/groups": len(batch),
         "sample/spanning_ratio": sum(len(c.spans) > 1 for c in completions) / max(len(completions), 1),
         "ledger/issued": ledger.issued,
         "ledger/trained": ledger.trained + len(batch),
+        "num_tokens": ledger.trained_tokens + completion_tokens(batch),
+        **episode_metrics(batch),
+        **{f"ledger/dropped/{reason}": count for reason, count in ledger.dropped.items()},
     }
-    metrics["num_tokens"] = ledger.trained_tokens + completion_tokens(batch)
-    metrics |= episode_metrics(batch)
-    return metrics | {f"ledger/dropped/{reason}": count for reason, count in ledger.dropped.items()}
 
 
 def timing_metrics(

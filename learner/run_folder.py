@@ -81,9 +81,8 @@ class RunFolder:
             return {}
 
     def write_json(self, name: str, value: dict[str, Any], *, durable: bool = True) -> None:
-        write_file(
-            self.path / name, json.dumps(value, indent=1, default=str).encode() + b"\n", durable=durable
-        )
+        text = json.dumps(value, indent=1, default=str) + "\n"
+        write_file(self.path / name, text.encode(), durable=durable)
 
     def write_config(self, config: Config) -> None:
         write_file(self.path / "config.yaml", dump_config(config).encode())

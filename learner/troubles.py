@@ -25,9 +25,12 @@ class Trouble:
 
 
 def training_troubles(history: History, config: Config) -> list[Trouble]:
-    of_rewards = (_constant_reward, _failing_reward, _no_signal)
-    rules = (*of_rewards, _truncated, _entropy_collapse, _gap_growing, _too_stale)
-    return [trouble for rule in rules for trouble in rule(history, config)]
+    return [trouble for rule in _RULES for trouble in rule(history, config)]
+
+
+def _rise(lines: list[Line], *counters: str) -> float:
+    """By how much these counts over the whole run have grown, together."""
+    return sum(lines[-1].get(key, 0) - lines[0].get(key, 0) for key in counters)
 
 
 def _constant_reward(history: History, config: Config) -> Iterator[Trouble]:
@@ -51,9 +54,8 @@ def _constant_reward(history: History, config: Config) -> Iterator[Trouble]:
 def _failing_reward(history: History, config: Config) -> Iterator[Trouble]:
     if not (lines := history.last(_SOME_STEPS)):
         return
-    groups = lines[-1]["ledger/trained"] - lines[0]["ledger/trained"]
-    counts = {reward.label: f"reward_errors/{reward.label}" for reward in config.rewards}
-    errors = {name: lines[-1].get(key, 0) - lines[0].get(key, 0) for name, key in counts.items()}
+    groups = _rise(lines, "ledger/trained")
+    errors = {reward.label: _rise(lines, f"reward_errors/{reward.label}") for reward in config.rewards}
     if failing := [f"'{name}' in {count:.0f}" for name, count in errors.items() if count > 0.1 * groups]:
         yield Trouble(
             "failing_reward",
@@ -136,10 +138,7 @@ def _gap_growing(history: History, config: Config) -> Iterator[Trouble]:
 def _too_stale(history: History, config: Config) -> Iterator[Trouble]:
     if not (lines := history.last(_SOME_STEPS)):
         return
-    late, trained = (
-        sum(lines[-1].get(key, 0) - lines[0].get(key, 0) for key in keys)
-        for keys in (_LATE, ["ledger/trained"])
-    )
+    late, trained = _rise(lines, *_LATE), _rise(lines, "ledger/trained")
     if (share := fmean(map(_share_too_stale, lines))) > 0.25:
         yield Trouble(
             "too_stale",
@@ -164,3 +163,14 @@ def _share_too_stale(line: Line) -> float:
             total += tokens
             worn += tokens * (found[2] != "0" and (line.get(f"{found[1]}ess", 1) < 0.5 or cut > 0.2))
     return worn / total if total else 0.0
+
+
+_RULES = (
+    _constant_reward,
+    _failing_reward,
+    _no_signal,
+    _truncated,
+    _entropy_collapse,
+    _gap_growing,
+    _too_stale,
+)

@@ -29,7 +29,7 @@ RunError = _errors.RunError
 InputError = _errors.InputError
 QueueFull = _errors.QueueFull
 
-Settings = str | os.PathLike[str] | Mapping[str, Any] | Config
+_GivenSettings = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Result:
         return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
-def load_config(settings: Settings, *overrides: str) -> Config:
+def load_config(settings: _GivenSettings, *overrides: str) -> Config:
     """Check a YAML file, a dict of the same shape or a config, after overrides like `"learner.steps=10"`."""
     if isinstance(settings, str | os.PathLike):
         return _config.load_config(Path(settings), overrides)
@@ -58,7 +58,7 @@ def load_config(settings: Settings, *overrides: str) -> Config:
     return _config.build_config(values, Path.cwd(), overrides)
 
 
-def run(settings: Settings, *overrides: str, redis_url: str | None = None) -> Result:
+def run(settings: _GivenSettings, *overrides: str, redis_url: str | None = None) -> Result:
     """Do what `rollstream run` does, and return when the run is finished.
 
     It trains in child processes. An interrupt stops them with a checkpoint, and the same call resumes.
@@ -79,15 +79,16 @@ def run(settings: Settings, *overrides: str, redis_url: str | None = None) -> Re
             child.end()
     if status:
         kind = InputError if status == InputError.exit_status else RunError
-        raise kind("\n".join(child.error or child.last_lines))
+        raise kind(child.error or "\n".join(child.last_lines))
     run_dir = Path(config.run.dir)
     return Result(run_dir, json.loads((run_dir / "summary.json").read_text()))
 
 
 def _show(event: dict[str, Any]) -> None:
-    line = (
-        _logs.render_for_people(None, "", event) if "timestamp" in event else _logs.printable(event["event"])
-    )
+    if "timestamp" in event:
+        line = _logs.render_for_people(None, "", event)
+    else:  # no log line, but the results
+        line = _logs.printable(event["event"])
     print(line, file=sys.stderr, flush=True)
 
 

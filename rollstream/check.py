@@ -22,9 +22,8 @@ from learner.data.prompts import prompt_limit
 from learner.data.source import OpenSource
 from learner.data.survey import Survey, question_key, survey
 from learner.model_info import ModelInfo, load_model_info
-
-from .check_text import describe
-from .memory import estimate_memory
+from rollstream.check_text import describe
+from rollstream.memory import estimate_memory
 
 _NO_ANSWER = "I do not know."
 _HELD_OUT_EXAMPLES = 3
@@ -40,7 +39,7 @@ def check(config: Config, as_json: bool) -> None:
 
 def examine(config: Config) -> Report:
     info = load_model_info(config.model)
-    Algorithm(config, info)
+    Algorithm(config, info)  # refuses a JEPO marker that the tokenizer cannot write
     data = TrainingData(config, info)
     of_episode = config.environment is not None
     surveys = [survey(source, of_episode) for source in data.sources]
@@ -150,7 +149,8 @@ async def _try_rewards(config: Config, info: ModelInfo, prompts: list[Prompt]) -
         for prompt in prompts:
             text = as_text(prompt.answer) or prompt.reference or _NO_ANSWER
             scores = await scorer.score_texts(prompt, [text])
-            for error in scores.errors:
+            if scores.errors:
+                error = scores.errors[0]
                 raise InputError(
                     f"reward '{error.reward}' fails on {prompt.origin}, given the completion {text!r:.80}:\n"
                     f"{error.traceback.rstrip()}"

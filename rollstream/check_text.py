@@ -4,6 +4,7 @@ from textwrap import indent
 from typing import Any
 
 from learner.data.columns import as_text
+from learner.excerpt import excerpt
 
 _PROMPT_CHARACTERS = 4000
 _ANSWER_CHARACTERS = 300
@@ -22,15 +23,9 @@ def describe(report: dict[str, Any]) -> str:
     return "\n\n".join([*blocks, "The check passed."])
 
 
-def _shorten(text: str, limit: int) -> str:
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]} [{len(text) - limit:,} characters not shown] {text[-limit // 2 :]}"
-
-
 def _example(example: dict[str, Any]) -> str:
     def quoted(text: str, limit: int) -> str:
-        return "\n".join(f"  | {line}" for line in _shorten(text, limit).split("\n"))
+        return "\n".join(f"  | {line}" for line in excerpt(text, limit).split("\n"))
 
     lines = [
         f"The first prompt as the model sees it ({example['origin']}, {len(example['token_ids']):,} tokens)",

@@ -15,10 +15,15 @@ from typing import IO, Any
 ROLLSTREAM = [sys.executable, "-P", "-m", "rollstream"]
 """Our own command. `-P` keeps the working folder, and so a user's `common.py`, off the path."""
 
-ERROR_PREFIX = "Error: "
-"""Begins the last words of a command that failed for a known reason."""
-
+_SUPERVISED = "_ROLLSTREAM_SUPERVISED"
+_LAST_WORDS = "rollstream_error"
 _PR_SET_PDEATHSIG = 1
+
+
+def print_last_words(message: str) -> None:
+    """Why a command failed. A supervisor gets it marked, since a user's tool may print `Error:` too."""
+    line = json.dumps({_LAST_WORDS: message}) if _SUPERVISED in os.environ else f"Error: {message}"
+    print(line, file=sys.stderr)
 
 
 def end_with_parent() -> Callable[[], object] | None:
@@ -35,17 +40,19 @@ class Child:
     ) -> None:
         self.role, self._command, self._env, self._show = role, command, env, show
         self.was_ready = False
-        self.error: list[str] = []
+        self.error = ""
+        """Its last words, if it failed for a known reason."""
         self.last_lines: deque[str] = deque(maxlen=30)
+        """Of what it printed beside its log."""
         self.start()
 
     def start(self) -> None:
-        self.error.clear()
+        self.error = ""
         self.last_lines.clear()
         # In a session of its own it does not see Ctrl-C, and can be ended with all that it started.
         self.process = subprocess.Popen(
             self._command,
-            env=self._env,
+            env=self._env | {_SUPERVISED: "1"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -60,11 +67,12 @@ class Child:
     def _read(self, output: IO[str]) -> None:
         with output:
             for line in map(str.rstrip, output):
-                if event := _event(line):
-                    self.was_ready |= event["event"] == "ready"
-                    self._show(event)
-                elif self.error or line.startswith(ERROR_PREFIX):
-                    self.error.append(line.removeprefix(ERROR_PREFIX))
+                fields = _fields(line)
+                if {"event", "role", "level"} <= fields.keys():
+                    self.was_ready |= fields["event"] == "ready"
+                    self._show(fields)
+                elif _LAST_WORDS in fields:
+                    self.error = self.error or fields[_LAST_WORDS]  # each rank may give its own
                 elif line:
                     self.last_lines.append(line)
                     self._show({"role": self.role, "event": line})
@@ -81,8 +89,9 @@ class Child:
         self._reader.join(5)
 
 
-def _event(line: str) -> dict[str, Any] | None:
+def _fields(line: str) -> dict[str, Any]:
+    """Empty unless the line is a JSON object."""
     with contextlib.suppress(ValueError):
-        if isinstance(event := json.loads(line), dict) and {"event", "role", "level"} <= event.keys():
-            return event
-    return None
+        if isinstance(fields := json.loads(line), dict):
+            return fields
+    return {}

@@ -11,7 +11,7 @@ import typer
 from common.errors import RunError
 from common.keys import DEFAULT_REDIS_URL
 from common.logs import configure_logs, printable
-from rollstream.children import ERROR_PREFIX
+from rollstream.children import print_last_words
 
 if TYPE_CHECKING:
     from common.config import Config
@@ -112,7 +112,7 @@ def reward(redis_url: RedisUrl = DEFAULT_REDIS_URL, name: RunName = "default") -
 @app.command()
 def check(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Validate settings, data and rewards without training."""
-    settings = _config(config, overrides)
+    settings = _config(config, overrides)  # first, so that a typo is refused before torch has loaded
     from rollstream.check import check
 
     check(settings, as_json)
@@ -228,5 +228,5 @@ def main() -> None:
     try:
         app(prog_name="rollstream")
     except RunError as error:
-        print(ERROR_PREFIX + printable(str(error)), file=sys.stderr)
+        print_last_words(printable(str(error)))
         sys.exit(error.exit_status)

@@ -8,7 +8,7 @@ from common.config import Config
 from common.errors import InputError
 from common.logs import printable
 from rollstream.launcher import launch
-from rollstream.results import held_out_lines, read_summary
+from rollstream.results import held_out_lines, read_summary, scores_of
 
 
 def evaluate(config: Config, as_json: bool) -> None:
@@ -24,11 +24,6 @@ def evaluate(config: Config, as_json: bool) -> None:
         launch(Config.model_validate(values), redis_url=None)
         scores = read_summary(Path(folder))["evaluation"]["before"]
     if as_json:
-        prefixes = {name: f"eval/{name}/" for name in config.data.eval}
-        sets = {
-            name: {key.removeprefix(prefix): value for key, value in scores.items() if key.startswith(prefix)}
-            for name, prefix in prefixes.items()
-        }
-        print(json.dumps(sets))
+        print(json.dumps({name: scores_of(name, scores) for name in config.data.eval}))
     else:
         print(printable("\n".join(held_out_lines(config, {"score": scores})[1:])))

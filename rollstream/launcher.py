@@ -17,7 +17,7 @@ from common.connection import Connection
 from common.errors import InputError, RunError
 from rollstream.children import ROLLSTREAM, Child
 from rollstream.display import Display
-from rollstream.private_redis import server_command
+from rollstream.private_redis import SOCKET, server_command
 from rollstream.shares import count_cores, find_gpus, share
 
 log = structlog.get_logger()
@@ -31,7 +31,7 @@ _NAMES = {"reward": "reward worker", "redis": "private Redis"}
 def launch(config: Config, redis_url: str | None) -> None:
     """Returns when the run is finished. No process outlives the call."""
     if redis_url:
-        Connection(redis_url)
+        Connection(redis_url)  # a wrong URL is refused once, and not by every role
     with tempfile.TemporaryDirectory(prefix="rollstream-") as folder, Display() as display:
         launcher = _Launcher(config, Path(folder), display)
         try:
@@ -49,33 +49,39 @@ class _Launcher:
         self._restart_at: dict[Child, float] = {}
         self._last_step = -float("inf")
         self._signals = 0
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # `nohup` is honoured
-                signal.signal(number, self._count_signal)
+        signal.signal(signal.SIGINT, self._count_signal)
+        signal.signal(signal.SIGTERM, self._count_signal)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under `nohup`
+            signal.signal(signal.SIGHUP, self._count_signal)
 
     def _count_signal(self, *_: object) -> None:
         self._signals += 1
 
     def start(self, redis_url: str | None) -> None:
         learner_share, *generator_shares = share(self._config, count_cores(), find_gpus())
-        if not redis_url:
-            command, redis_url = server_command(self._folder)
-            self._children.append(Child("redis", command, dict(os.environ), lambda _: None))
-            self._wait(lambda: (self._folder / "redis.sock").exists() or not self._alive("redis"), 30)
-            log.info("started a private Redis", url=redis_url)
         # A restarted learner must get these settings, whatever has become of the user's file.
         settings = self._folder / "config.yaml"
         settings.write_text(dump_config(self._config), encoding="utf-8")
         env = {
             **os.environ,
-            "REDIS_URL": redis_url,
+            "REDIS_URL": redis_url or self._start_redis(),
             "ROLLSTREAM_RUN": self._config.run.name,
             "TMPDIR": str(self._folder),
         }
-        roles = [(["learner", str(settings)], learner_share), (["reward"], {})]
-        for arguments, variables in [*roles, *((["generator"], own) for own in generator_shares)]:
-            command = [*ROLLSTREAM, *arguments]
-            self._children.append(Child(arguments[0], command, env | variables, self._show))
+        self._start_role("learner", env | learner_share, str(settings))
+        self._start_role("reward", env)
+        for generator_share in generator_shares:
+            self._start_role("generator", env | generator_share)
+
+    def _start_redis(self) -> str:
+        command, url = server_command(self._folder)
+        self._children.append(Child("redis", command, dict(os.environ), lambda _: None))
+        _wait(lambda: (self._folder / SOCKET).exists() or not self._alive("redis"), 30)
+        log.info("started a private Redis", url=url)
+        return url
+
+    def _start_role(self, role: str, env: dict[str, str], *arguments: str) -> None:
+        self._children.append(Child(role, [*ROLLSTREAM, role, *arguments], env, self._show))
 
     def _show(self, event: dict[str, Any]) -> None:
         if (event["role"], event["event"]) == ("learner", "step"):
@@ -94,24 +100,21 @@ class _Launcher:
         raise RunError("Stopped by a signal. The same command resumes the run.")
 
     def _revive(self, child: Child, status: int) -> None:
-        now = time.monotonic()
-        if child in self._restart_at:
-            if now >= self._restart_at[child]:
-                del self._restart_at[child]
-                child.start()
-            return
-        child.end()
-        name = _NAMES.get(child.role, child.role)
-        ended = (
-            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-        )
-        cause = "\n".join(child.error) or "\n".join([f"It {ended}.", *list(child.last_lines)[-1:]])
-        started = child.was_ready or (
-            child.role == "redis" and any(other.was_ready for other in self._children)
-        )
+        if child not in self._restart_at:
+            child.end()
+            self._plan_restart(child, status)
+        elif time.monotonic() >= self._restart_at[child]:
+            del self._restart_at[child]
+            child.start()
+
+    def _plan_restart(self, child: Child, status: int) -> None:
+        """Or raise, if a restart would not help."""
+        now, name, cause = time.monotonic(), _NAMES.get(child.role, child.role), _cause(child, status)
         if status == InputError.exit_status and child.error:
             raise InputError(cause)
-        if not started:
+        # Redis does not say that it is ready, but no role is ready without it.
+        witnesses = self._children if child.role == "redis" else [child]
+        if not any(witness.was_ready for witness in witnesses):
             raise RunError(f"The {name} could not start. {cause}")
         if child.role == "learner" and child.error:  # it gave up for a reason that a restart would not change
             raise RunError(cause)
@@ -132,8 +135,8 @@ class _Launcher:
         for child in self._children:
             if child.role != "redis":
                 child.signal(signal.SIGTERM)
-        self._wait(lambda: not self._alive("generator", "reward") or self._signals > signals, _WORKER_GRACE_S)
-        self._wait(lambda: not self._alive("learner") or self._signals > signals, _LEARNER_GRACE_S)
+        _wait(lambda: not self._alive("generator", "reward") or self._signals > signals, _WORKER_GRACE_S)
+        _wait(lambda: not self._alive("learner") or self._signals > signals, _LEARNER_GRACE_S)
         for child in reversed(self._children):
             with contextlib.suppress(OSError):
                 child.end()
@@ -141,8 +144,13 @@ class _Launcher:
     def _alive(self, *roles: str) -> bool:
         return any(child.process.poll() is None for child in self._children if child.role in roles)
 
-    @staticmethod
-    def _wait(condition: Callable[[], bool], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not condition() and time.monotonic() < deadline:
-            time.sleep(0.02)
+
+def _cause(child: Child, status: int) -> str:
+    ended = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+    return child.error or "\n".join([f"It {ended}.", *list(child.last_lines)[-1:]])
+
+
+def _wait(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)

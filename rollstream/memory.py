@@ -1,6 +1,7 @@
 """What each role will need, worked out from the model's config. No weights are read."""
 
 import copy
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from common.config import Config
 from common.errors import InputError
+from learner.ledger import Ledger
 from learner.model_info import ModelInfo
 from learner.policy.loading import add_adapter, choose_dtype, first_line
 
@@ -18,7 +20,7 @@ def estimate_memory(config: Config, info: ModelInfo, prompt_tokens: int) -> dict
     """Bytes by role and part, for one rank and one generator, when prompts have this length."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     size = 2 if choose_dtype(config.model, device) == "bfloat16" else 4
-    frozen, trained = count_parameters(config, info)
+    frozen, trained = _count_parameters(config, info)
     weights = frozen or trained
     learner, text = config.learner, info.config.get_text_config()
     shards = learner.devices if learner.sharding == "fsdp" else 1
@@ -31,8 +33,8 @@ def estimate_memory(config: Config, info: ModelInfo, prompt_tokens: int) -> dict
     # A whole model is cast for each pass, while an adapter's base is kept in the compute type.
     cast = 2 * trained if size == 2 else 0
 
-    in_flight = learner.max_in_flight or (config.algorithm.max_staleness + 1) * learner.groups_per_step
-    completions = -(-in_flight * config.sampling.group_size // max(config.generator.replicas, 1))
+    in_flight = max(Ledger(config=config).room(), learner.groups_per_step)
+    completions = math.ceil(in_flight * config.sampling.group_size / max(config.generator.replicas, 1))
     completions = min(completions, config.generator.max_completions or completions)
     roles = {
         "learner": {
@@ -52,7 +54,7 @@ def estimate_memory(config: Config, info: ModelInfo, prompt_tokens: int) -> dict
     return {role: {part: n for part, n in parts.items() if n} for role, parts in roles.items()}
 
 
-def count_parameters(config: Config, info: ModelInfo) -> tuple[int, int]:
+def _count_parameters(config: Config, info: ModelInfo) -> tuple[int, int]:
     """Frozen and trained."""
     if getattr(info.config, "quantization_config", None):
         raise InputError(f"model.name: '{config.model.name}' is quantised; name its full-precision original")

@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 from common.errors import InputError
 
+SOCKET = "redis.sock"
 OLDEST_MAJOR = 7
 MAX_SOCKET_PATH = 103  # bytes, on macOS; Linux allows 107
 
@@ -35,7 +36,7 @@ def find_server() -> str:
 def server_command(folder: Path) -> tuple[list[str], str]:
     """The command line and the URL of a server that only those who can enter `folder` can reach."""
     folder = folder.absolute()
-    socket = folder / "redis.sock"
+    socket = folder / SOCKET
     if len(os.fsencode(socket)) > MAX_SOCKET_PATH:
         raise InputError(
             f"The path of Redis's socket, {socket}, is longer than the {MAX_SOCKET_PATH} bytes that a socket "

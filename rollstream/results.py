@@ -2,17 +2,16 @@
 
 import json
 import re
-from collections import deque
-from itertools import islice
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from common.config import Config
 from common.logs import printable
+from learner.history import History, Line, column, reward_keys
 
 _STEPS_AVERAGED = 5
-_TRAINING = re.compile(r"reward|rewards/.+/mean|jepo/bound")
 _HELD_OUT = re.compile(r"reward|rewards/.+/mean|jepo/bound|pass@\d+|(search|uniform_search|random)/reward")
 
 
@@ -27,9 +26,8 @@ def print_results(config: Config) -> None:
     dropped = ", ".join(f"{count} {reason}" for reason, count in ledger["dropped"].items()) or "none"
     lines = [f"Trained {summary['steps']} steps on {ledger['trained']} groups; dropped: {dropped}."]
     if summary["steps"]:
-        lines += _training_lines(
-            folder / "metrics.jsonl", min(_STEPS_AVERAGED, max(1, summary["steps"] // 2))
-        )
+        averaged = min(_STEPS_AVERAGED, max(1, summary["steps"] // 2))
+        lines += _training_lines(History.read(folder / "metrics.jsonl"), averaged)
     lines += held_out_lines(
         config, {label: evaluation[label] for label in ("before", "after") if label in evaluation}
     )
@@ -39,61 +37,54 @@ def print_results(config: Config) -> None:
     print(printable("\n".join(lines)))
 
 
-def _training_lines(metrics: Path, count: int) -> list[str]:
-    with metrics.open() as file:
-        first = [json.loads(line) for line in islice(file, count)]
-        file.seek(0)
-        last = [json.loads(line) for line in deque(file, count)]
-    keys = [
-        key for key in dict.fromkeys(key for step in first + last for key in step) if _TRAINING.fullmatch(key)
-    ]
-    keys.sort(key=lambda key: key != "reward")
+def _training_lines(history: History, count: int) -> list[str]:
+    first, last = history.first[:count], history.last(count)
     steps = "step" if count == 1 else f"{count} steps"
-    rows = [[_label(key), _mean(first, key), _mean(last, key)] for key in keys]
+    rows = [[_label(key), _mean(first, key), _mean(last, key)] for key in reward_keys(first + last)]
     return _table([["Training", f"first {steps}", f"last {steps}"], *rows])
 
 
-def _mean(steps: list[dict[str, float]], key: str) -> str:
-    values = [step[key] for step in steps if key in step]
-    return f"{fmean(values):.3f}" if values else "-"
+def _mean(lines: list[Line], key: str) -> str:
+    return f"{fmean(values):.3f}" if (values := column(lines, key)) else "-"
 
 
-def held_out_lines(config: Config, evaluations: dict[str, dict[str, float]]) -> list[str]:
+def scores_of(name: str, metrics: Line) -> Line:
+    """One held-out set's share of an evaluation's metrics, without the prefix."""
+    prefix = f"eval/{name}/"
+    return {key.removeprefix(prefix): value for key, value in metrics.items() if key.startswith(prefix)}
+
+
+def held_out_lines(config: Config, evaluations: dict[str, Line]) -> list[str]:
     """A table per held-out set, with a column per evaluation and 95% intervals in brackets."""
     lines: list[str] = []
     for name in config.data.eval if evaluations else ():
-        prefix = f"eval/{name}/"
-        columns = [
-            {key.removeprefix(prefix): value for key, value in metrics.items() if key.startswith(prefix)}
-            for metrics in evaluations.values()
+        columns = [scores_of(name, metrics) for metrics in evaluations.values()]
+        latest = columns[-1]
+        rows = [
+            [_label(key), *(_figure(scores, key) for scores in columns)]
+            for key in filter(_HELD_OUT.fullmatch, latest)
         ]
-        keys = [key for key in columns[-1] if _HELD_OUT.fullmatch(key)]
-        rows = [[_label(key), *(_figure(column, key) for column in columns)] for key in keys]
-        lines += _table(
-            [[f"Held out: {name} ({columns[-1].get('prompts', 0):.0f} prompts)", *evaluations], *rows]
-        )
-        for label, column in zip(evaluations, columns, strict=True):
-            if failed := column.get("failed_prompts", 0) + column.get("unscored_prompts", 0):
-                lines.append(
-                    f"  Warning ({label}): {failed:.0f} prompts failed or had no score, and are left out."
-                )
-            if share := column.get("episodes/failed_ratio"):
-                lines.append(
-                    f"  Warning ({label}): {100 * share:.3g}% of the episodes failed, and are left out."
-                )
-            if share := column.get("reward_error_ratio"):
-                lines.append(
-                    f"  Warning ({label}): a reward failed on {100 * share:.3g}% of the completions. "
-                    "If it fails mostly on wrong ones, this column is too high."
-                )
-        if "reward_change" in columns[-1]:
-            lines.append(
-                f"  Change in reward, prompt by prompt: {_figure(columns[-1], 'reward_change', '+')}"
-            )
+        lines += _table([[f"Held out: {name} ({latest.get('prompts', 0):.0f} prompts)", *evaluations], *rows])
+        for label, scores in zip(evaluations, columns, strict=True):
+            lines += [f"  Warning ({label}): {warning}" for warning in _warnings(scores)]
+        if "reward_change" in latest:
+            lines.append(f"  Change in reward, prompt by prompt: {_figure(latest, 'reward_change', '+')}")
     return lines
 
 
-def _figure(scores: dict[str, float], key: str, sign: str = "") -> str:
+def _warnings(scores: Line) -> Iterator[str]:
+    if failed := scores.get("failed_prompts", 0) + scores.get("unscored_prompts", 0):
+        yield f"{failed:.0f} prompts failed or had no score, and are left out."
+    if share := scores.get("episodes/failed_ratio"):
+        yield f"{100 * share:.3g}% of the episodes failed, and are left out."
+    if share := scores.get("reward_error_ratio"):
+        yield (
+            f"a reward failed on {100 * share:.3g}% of the completions. "
+            "If it fails mostly on wrong ones, this column is too high."
+        )
+
+
+def _figure(scores: Line, key: str, sign: str = "") -> str:
     if key not in scores:
         return "-"
     low, high = scores.get(f"{key}/low"), scores.get(f"{key}/high")

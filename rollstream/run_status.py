@@ -19,16 +19,15 @@ def find_status(
     place: Path | None, overrides: list[str], redis_url: str | None, name: str | None
 ) -> tuple[Status, Path | None]:
     """With the run's folder, unless the status came from Redis."""
-    folder = _named_folder(place, overrides, name) if place else None if redis_url else _latest_folder(name)
-    if folder:
+    if redis_url and not place:
+        return _read_redis(redis_url, name or "default"), None
+    if folder := _named_folder(place, overrides, name) if place else _latest_folder(name):
         if status := read_folder(folder):
             return status, folder
         raise InputError(f"The learner of {folder} has not started yet.")
     try:
-        return _read_redis(redis_url or DEFAULT_REDIS_URL, name or "default"), None
+        return _read_redis(DEFAULT_REDIS_URL, name or "default"), None
     except InputError as error:
-        if redis_url:
-            raise
         raise InputError(f"Found no run under ./runs, so name a run folder. {error}") from None
 
 
@@ -36,9 +35,9 @@ def find_folder(place: Path | None, overrides: list[str], redis_url: str | None,
     if place:
         return _named_folder(place, overrides, name)
     status, folder = find_status(None, overrides, redis_url, name)
-    if not (folder or Path(status["dir"]).is_dir()):
-        raise InputError(f"The run's folder, {status['dir']}, is not on this machine.")
-    return folder or Path(status["dir"])
+    if not (folder := folder or Path(status["dir"])).is_dir():
+        raise InputError(f"The run's folder, {folder}, is not on this machine.")
+    return folder
 
 
 def _named_folder(place: Path, overrides: list[str], name: str | None) -> Path:

@@ -1,11 +1,13 @@
 """Sharing this machine's cores and GPUs among the roles, as environment variables."""
 
+import math
 import os
 import shutil
 import subprocess
 
 import psutil
 
+from actors.gpu_claim import SHARE
 from common.config import Config
 from common.errors import InputError
 
@@ -50,10 +52,10 @@ def share(config: Config, cores: int, gpus: list[str]) -> list[dict[str, str]]:
     apart = len(gpus) - ranks >= width
     pool = gpus[ranks:] if apart else gpus
     blocks = [pool[start : start + width] for start in range(0, len(pool) - width + 1, width)]
-    per_block = -(-replicas // len(blocks))
+    per_block = math.ceil(replicas / len(blocks))
     for index, variables in enumerate(shares[1:]):
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(blocks[index % len(blocks)])
         if not apart or per_block > 1:
             memory = (0.9 if apart else SHARED_GPU_MEMORY) / per_block
-            variables["ROLLSTREAM_GPU_SHARE"] = os.environ.get("ROLLSTREAM_GPU_SHARE") or f"{memory:.3f}"
+            variables[SHARE] = os.environ.get(SHARE) or f"{memory:.3f}"
     return shares

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from common.logs import printable
+from learner.excerpt import excerpt
 from rollstream.dashboard.samples import read_samples
 from rollstream.run_status import Status, duration, find_status
 
@@ -132,5 +133,4 @@ def _sample(folder: Path | None) -> Iterator[RenderableType]:
 
 
 def _cut(text: str) -> str:
-    half = _LONGEST_SAMPLE // 2
-    return (text if len(text) <= _LONGEST_SAMPLE else f"{text[:half]} … {text[-half:]}").replace("\n", "⏎")
+    return excerpt(text, _LONGEST_SAMPLE).replace("\n", "⏎")

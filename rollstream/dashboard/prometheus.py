@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -16,10 +16,7 @@ _PHASES = ("running", "finished", "stopped", "failed", "silent")
 
 
 def exposition(status: Status | None) -> bytes:
-    registry = CollectorRegistry(auto_describe=False)
-    if status:
-        registry.register(_Run(status))
-    return generate_latest(registry)
+    return generate_latest(_Run(status)) if status else b""
 
 
 class _Run(Collector):

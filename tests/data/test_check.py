@@ -87,6 +87,7 @@ def test_memory_follows_the_model_and_the_settings(tmp_path, tiny_model):
     assert parts == [weights, weights, 2 * weights, weights]
     layers, key_and_value, tokens = 2, 2 * 32 * 4, 8 + 32
     assert full["generator"]["KV cache"] == 3 * tokens * layers * key_and_value
+    assert estimate("learner.max_in_flight=1000") == estimate(), "that setting can only lower the limit"
 
     lora = estimate("algorithm.kl_weight=0.1", "model.lora={rank: 2, target_modules: [q_proj]}")["learner"]
     assert lora["gradients"] == layers * 2 * (64 + 64) * 4
