@@ -152,4 +152,4 @@ class Generator:
         prompt = np.concatenate([task.prompt.token_ids, begun.token_ids])
         endings = await self._engine.sample(prompt, n, left, task.temperature)
         self._member.totals["tokens"] += sum(len(ending.token_ids) for ending in endings)
-        return [begun.followed_by(ending) for ending in endings]
+        return endings if begun is _UNBEGUN else [begun.followed_by(ending) for ending in endings]

@@ -159,9 +159,9 @@ class Completion(Message):
         length = len(self.token_ids)
         if not length == len(self.log_probs) == len(self.loss_mask) == sum(n for _, n in self.spans):
             raise ValueError("token ids, log-probs, loss mask and spans differ in length")
-        if any(version < 0 or n < 1 for version, n in self.spans) or (self.token_ids < 0).any():
+        if any(version < 0 or n < 1 for version, n in self.spans) or self.token_ids.min(initial=0) < 0:
             raise ValueError("a span is empty, or a version or token id is negative")
-        if not (np.isfinite(self.log_probs) & (self.log_probs <= 1e-3)).all():
+        if not -np.inf < self.log_probs.min(initial=0) <= self.log_probs.max(initial=0) <= 1e-3:
             raise ValueError("a sampler log-prob is missing, not finite or above 0")
         return self
 

@@ -88,9 +88,9 @@ class Dispatcher:
         """Issue what there is room for, or wait a moment for room."""
         state = self._state
         with state.changed:
-            groups = self._issue() + (
-                state.evaluation.issue(state.ledger.version) if state.evaluation else []
-            )
+            groups = self._issue()
+            if state.evaluation:
+                groups += state.evaluation.issue(state.ledger.version)
             if not groups:
                 state.changed.wait(0.5)
         self._send(groups)
@@ -139,6 +139,10 @@ class Dispatcher:
         stamp, whole = lease.connection.call(lambda r: (r.get(keys.settings_stamp), r.exists(keys.settings)))
         if stamp != self._stamp or not whole:
             lease.write(("SET", keys.settings, self._settings), ("SET", keys.settings_stamp, self._stamp))
+        self._send_lost_tasks()
+
+    def _send_lost_tasks(self) -> None:
+        keys, lease = self._keys, self._lease
         ids: list[str | bytes | int] = list(self._state.waiting())
         lost = [
             task_id.decode()

@@ -4,9 +4,10 @@ A task takes a slot at `Issued` and frees it at `Stepped`, `Filtered` or `Droppe
 only through `apply`, so replaying the journal's events rebuilds it exactly.
 """
 
+from collections import Counter
 from typing import Any
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, PrivateAttr
 
 from common.config import Config
 from common.messages import Group, Message, Prompt, Scored, Task
@@ -87,6 +88,13 @@ class Ledger(Message):
     abandoned_prompts: int = 0
     """Prompts whose second task was dropped too."""
     skipped_updates: int = 0
+    # By oldest version, so that the question after each arrival does not go through all that is in flight.
+    _waiting_counts: Counter[int] = PrivateAttr(default_factory=Counter)
+    _ready_counts: Counter[int] = PrivateAttr(default_factory=Counter)
+
+    def model_post_init(self, _: object, /) -> None:
+        self._waiting_counts.update(group.oldest_version for group in self.waiting.values())
+        self._ready_counts.update(scored.group.oldest_version for scored in self.ready.values())
 
     @property
     def in_flight(self) -> int:
@@ -121,35 +129,33 @@ class Ledger(Message):
     def next_batch(self, more_prompts: bool) -> list[Scored] | None:
         """The oldest groups, or None if the learner must wait. Empty when nothing is left to train."""
         size = self.config.learner.groups_per_step
-        batch = sorted(self.ready.values(), key=lambda scored: scored.group.oldest_version)[:size]
-        if len(batch) < size and (self.waiting or self.retries or self.submitted or more_prompts):
+        if len(self.ready) < size and (self.waiting or self.retries or self.submitted or more_prompts):
             return None
-        taken = {scored.group.task.id for scored in batch}
-        return None if self._too_late(self.version + 1, taken) else batch
+        waiting = ready = 0
+        for oldest in sorted(self._waiting_counts.keys() | self._ready_counts.keys()):
+            waiting, ready = waiting + self._waiting_counts[oldest], ready + self._ready_counts[oldest]
+            left_over = waiting + max(0, ready - size)
+            if left_over and self._too_late(oldest, place=left_over - 1, version=self.version + 1):
+                return None
+        return sorted(self.ready.values(), key=lambda scored: scored.group.oldest_version)[:size]
 
-    def _too_late(self, version: int, without: set[str]) -> list[str]:
-        """Tasks that full batches from this version on, oldest first, could not train within the bound."""
-        groups = [*self.waiting.values(), *(scored.group for scored in self.ready.values())]
-        queue = sorted(
-            (group.oldest_version, group.task.id) for group in groups if group.task.id not in without
-        )
-        late: list[str] = []
-        for place, (oldest, task_id) in enumerate(queue):
-            trained_at = version + (place - len(late)) // self.config.learner.groups_per_step
-            if trained_at - oldest > self.config.algorithm.max_staleness:
-                late.append(task_id)
-        return late
+    def _too_late(self, oldest: int, *, place: int, version: int) -> bool:
+        """Whether full batches from `version` on reach this place in the queue only when it is too stale."""
+        trained_at = version + place // self.config.learner.groups_per_step
+        return trained_at - oldest > self.config.algorithm.max_staleness
 
     def apply(self, event: Event) -> None:
         match event:
             case Issued():
                 del self.submitted[: max(0, len(event.tasks) - len(self.retries))]
                 del self.retries[: len(event.tasks)]
-                self.waiting.update({task.id: Group(task=task) for task in event.tasks})
+                for task in event.tasks:
+                    self._wait_for(Group(task=task))
                 self.issued += len(event.tasks)
                 self.data_position = event.data_position
             case Arrived():
-                self.ready[self.waiting.pop(event.scored.group.task.id).task.id] = event.scored
+                self.ready[self._remove(event.scored.group.task.id).task.id] = event.scored
+                self._ready_counts[event.scored.group.oldest_version] += 1
             case Filtered():
                 self._drop(event.scored.group.task.id, "no_signal")
                 self.filtered.append(event.scored)
@@ -169,14 +175,26 @@ class Ledger(Message):
             case Evaluated():
                 self.evaluations[event.label] = event
 
+    def _wait_for(self, group: Group) -> None:
+        self.waiting[group.task.id] = group
+        self._waiting_counts[group.oldest_version] += 1
+
+    def _remove(self, task_id: str) -> Group:
+        if task_id in self.waiting:
+            group, counts = self.waiting.pop(task_id), self._waiting_counts
+        else:
+            group, counts = self.ready.pop(task_id).group, self._ready_counts
+        counts -= Counter([group.oldest_version])  # in place, and it forgets a version that has none left
+        return group
+
     def _drop(self, task_id: str, reason: str) -> Task:
-        group = self.waiting.pop(task_id) if task_id in self.waiting else self.ready.pop(task_id).group
+        group = self._remove(task_id)
         self.dropped[reason] = self.dropped.get(reason, 0) + 1
         return group.task
 
     def _step(self, event: Stepped) -> None:
         for task_id in event.trained:
-            self.trained_tokens += sum(len(c.token_ids) for c in self.ready.pop(task_id).group.completions)
+            self.trained_tokens += sum(len(c.token_ids) for c in self._remove(task_id).completions)
             self.trained += 1
         for task_id in event.without_signal:
             self._drop(task_id, "no_signal")
@@ -186,9 +204,13 @@ class Ledger(Message):
 
     def _configure(self, config: Config) -> None:
         if config.scoring != self.config.scoring:
-            self.waiting.update({task_id: scored.group for task_id, scored in self.ready.items()})
-            self.ready = {}
+            for task_id in list(self.ready):
+                self._wait_for(self._remove(task_id))
         self.config = config
-        for task_id in self._too_late(self.version, set()):
-            task = self._drop(task_id, "settings_changed")
-            self.retries.append((task.prompt, task.attempt))
+        groups, kept = [*self.waiting.values(), *(scored.group for scored in self.ready.values())], 0
+        for oldest, task_id in sorted((group.oldest_version, group.task.id) for group in groups):
+            if self._too_late(oldest, place=kept, version=self.version):
+                task = self._drop(task_id, "settings_changed")
+                self.retries.append((task.prompt, task.attempt))
+            else:
+                kept += 1

@@ -1,6 +1,6 @@
 """Taking scored groups in: checked, journalled, and only then acknowledged."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 
 import structlog
 
@@ -9,7 +9,7 @@ from common.messages import BadMessage, Failure, Scored, Task, decode
 from common.streams import GROUP, Claim, Consumer
 from learner.algorithms import Algorithm
 from learner.episodes import episode_fault, episodes_of
-from learner.lease import Command, Lease
+from learner.lease import Lease
 from learner.ledger import Arrived, Dropped, Event, Filtered
 from learner.problems import Problems
 from learner.state import State
@@ -43,19 +43,16 @@ class Receiver:
         messages = [(claim, self._open(claim)) for claim in claims]
         done, rescore = [], []
         with self._state.changed:
-            waiting = self._state.waiting() if claims else {}
+            waiting = self._waiting(claims)
             events: list[Event] = []
             for claim, message in messages:
                 inherited = claim.entry in self._inherited and claim.task_id in waiting
-                if isinstance(message, Scored) and (
-                    message.scoring != self._scoring or (inherited and message.scores.errors)
-                ):
+                if isinstance(message, Scored) and self._needs_rescoring(message, inherited):
                     rescore.append((claim, message.group))
                     continue
                 done.append(claim)
                 if not (inherited and isinstance(message, Failure)):  # or else the dispatcher sends it again
-                    group = waiting.pop(claim.task_id, None)
-                    events += self._take_in(group.task if group else None, message, events)
+                    events += self._take_in(waiting.pop(claim.task_id, None), message, events)
             if events:
                 self._state.commit(*events)
             elif claims:
@@ -63,6 +60,15 @@ class Receiver:
         for claim, group in rescore:
             self._consumer.forward(claim, self._keys.rollouts, group)
         self._acknowledge(done)
+
+    def _waiting(self, claims: list[Claim]) -> dict[str, Task]:
+        """The tasks of these claims that are still unanswered. The other claims are duplicates."""
+        evaluation = self._state.evaluation
+        groups = ChainMap(self._state.ledger.waiting, evaluation.waiting if evaluation else {})
+        return {claim.task_id: groups[claim.task_id].task for claim in claims if claim.task_id in groups}
+
+    def _needs_rescoring(self, scored: Scored, inherited: bool) -> bool:
+        return scored.scoring != self._scoring or (inherited and bool(scored.scores.errors))
 
     def _open(self, claim: Claim) -> Scored | Failure:
         try:
@@ -120,9 +126,11 @@ class Receiver:
 
     def _filters(self, scored: Scored, earlier: list[Event]) -> bool:
         algorithm = self._config.algorithm
+        if not algorithm.dynamic_sampling:
+            return False
         filtered = len(self._state.ledger.filtered) + sum(isinstance(event, Filtered) for event in earlier)
         patience = algorithm.dynamic_sampling_batches * self._config.learner.groups_per_step
-        return algorithm.dynamic_sampling and filtered < patience and not self._algorithm.has_signal(scored)
+        return filtered < patience and not self._algorithm.has_signal(scored)
 
     def _count_failure(self, failure: Failure) -> None:
         self._failures_in_a_row += 1
@@ -146,13 +154,11 @@ class Receiver:
                 )
 
     def _acknowledge(self, claims: list[Claim]) -> None:
-        if claims:
-            entries = [claim.entry for claim in claims]
-            commands: list[Command] = [
+        if entries := [claim.entry for claim in claims]:
+            self._lease.write(
                 ("XACK", self._keys.scored, GROUP, *entries),
                 ("XDEL", self._keys.scored, *entries),
                 ("HDEL", self._keys.places, *(claim.task_id for claim in claims)),
-            ]
-            self._lease.write(*commands)
+            )
         for claim in claims:
             self._consumer.release(claim)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.messages import decode, encode
+from common.messages import Group, decode, encode
 from learner.ledger import Arrived, Configured, Dropped, Filtered, Issued, Ledger, Stepped
 from tests.support.groups import plain_config, scored, task
 
@@ -85,6 +85,47 @@ def test_a_lower_staleness_issues_again_what_it_cannot_train_in_time():
     fill(ledger)
     ledger.apply(Configured(config=plain_config(staleness=0)))
     assert (ledger.in_flight, ledger.dropped, len(ledger.retries)) == (2, {"settings_changed": 4}, 4)
+
+
+@given(
+    st.integers(0, 3), st.integers(1, 3), st.lists(st.tuples(st.integers(0, 4), st.booleans()), max_size=12)
+)
+def test_a_batch_is_taken_just_when_the_rest_can_still_be_trained_in_time(staleness, size, tasks):
+    """Also by a ledger that was read back from the journal."""
+    ledger = Ledger(config=plain_config(staleness, size), version=4)
+    ledger.apply(Issued(tasks=[task(n, version) for n, (version, _) in enumerate(tasks)], data_position={}))
+    ready = sorted((version, n) for n, (version, arrived) in enumerate(tasks) if arrived)
+    arrive(ledger, *(n for _, n in ready))
+    batch = [n for _, n in ready[:size]]
+    rest = sorted(version for n, (version, _) in enumerate(tasks) if n not in batch)
+    in_time = all(5 + place // size - version <= staleness for place, version in enumerate(rest))
+    for each in (ledger, decode(encode(ledger), Ledger)):
+        taken = each.next_batch(more_prompts=True)
+        assert (taken and ids(taken)) == (list(map(str, batch)) if len(batch) == size and in_time else None)
+
+
+def test_groups_that_must_be_scored_again_hold_the_learner_back_as_before():
+    ledger = Ledger(config=plain_config(staleness=1))
+    arrive(ledger, *(t.id for t in fill(ledger)))
+    step(ledger)
+    fill(ledger)
+    rewards = [ledger.config.rewards[0].model_copy(update={"use": "finished"})]
+    ledger.apply(Configured(config=ledger.config.model_copy(update={"rewards": rewards})))
+    assert (sorted(ledger.waiting), ledger.ready, ledger.dropped) == (["3", "4", "5", "6"], {}, {})
+    arrive(ledger, 3, 5, 6)
+    assert ledger.next_batch(more_prompts=True) is None
+    arrive(ledger, 4)
+    assert (step(ledger), step(ledger)) == (["3", "4"], ["5", "6"])
+
+
+def test_an_arrival_that_frees_no_batch_looks_at_no_other_group(monkeypatch):
+    ledger = Ledger(config=plain_config(staleness=1, size=50))
+    fill(ledger)
+    arrive(ledger, *range(2, 101))
+    step(ledger)
+    arrive(ledger, *(t.id for t in fill(ledger)))
+    monkeypatch.setattr(Group, "oldest_version", property(lambda _: pytest.fail("a group was looked at")))
+    assert ledger.next_batch(more_prompts=True) is None
 
 
 @settings(max_examples=200)
