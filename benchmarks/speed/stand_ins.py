@@ -1,0 +1,157 @@
+"""An engine and a policy that sleep for a modelled time in place of a model's passes."""
+
+import asyncio
+import contextlib
+import heapq
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from unittest import mock
+
+import numpy as np
+import torch
+
+from actors.engines.interface import EngineStart
+from actors.scoring import Scorer
+from common.config import Config
+from common.messages import Completion, Group, Scores, TokenIds
+from learner.algorithms import Algorithm, StepResult
+from learner.model_info import ModelInfo
+from learner.policy import Policy
+from learner.rows import Loss, Row, RowResult
+
+VOCABULARY = 32_768
+SLOTS = 32
+"""Completions that an engine samples at once."""
+_FIXED_SHARE = 0.5
+"""Of a full engine's time per token, the part that a smaller batch does not save: reading the weights."""
+_LOG_PROB = -1.0
+
+
+@dataclass(frozen=True)
+class EngineModel:
+    tokens_per_s: float
+    """With every slot in use."""
+    pause_s: float
+    """For each swap."""
+    median_tokens: int
+    sigma: float = 0.0
+    """Of the logarithm of a completion's length. Each length is drawn by itself."""
+
+    def token_s(self, running: int) -> float:
+        """The time in which each of so many running completions gains one token."""
+        return (_FIXED_SHARE * SLOTS + (1 - _FIXED_SHARE) * running) / self.tokens_per_s
+
+
+class SleepingEngine:
+    """Continuous batching on a modelled clock: it wakes only when a completion ends."""
+
+    name, device, capacity = "simulated", "no device", SLOTS
+
+    def __init__(self, start: EngineStart, model: EngineModel) -> None:
+        self._model = model
+        self._random = np.random.default_rng(start.seed)
+        longest = start.settings.config.sampling.max_new_tokens
+        self._text = self._random.integers(2, VOCABULARY, 16 * longest, dtype=np.int32)
+        self._loop = asyncio.get_running_loop()
+        self._position = 0.0
+        """Tokens that a completion would have by `_clock`, had it run since the engine's start."""
+        self._clock = self._loop.time()
+        self._running: list[tuple[float, int, asyncio.Future[None]]] = []
+        """A heap, by the position at which each completion ends."""
+        self._swaps = [(0.0, start.version)]
+        self._order = itertools.count()
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def sample(
+        self, prompt: TokenIds, n: int, max_new_tokens: int, temperature: float
+    ) -> list[Completion]:
+        drawn = self._model.median_tokens * self._random.lognormal(0, self._model.sigma, n)
+        lengths = drawn.round().clip(1, max_new_tokens).astype(int).tolist()
+        self._advance()
+        began, first_swap = self._position, len(self._swaps) - 1
+        ends = [self._loop.create_future() for _ in lengths]
+        for length, end in zip(lengths, ends, strict=True):
+            heapq.heappush(self._running, (began + length, next(self._order), end))
+        self._advance()
+        await asyncio.wait(ends)
+        swaps = [(max(0, int(position - began)), version) for position, version in self._swaps[first_swap:]]
+        return [self._completion(length, length == max_new_tokens, swaps) for length in lengths]
+
+    async def swap(self, version: int) -> None:
+        self._advance()
+        self._swaps.append((self._position, version))
+        self._clock += self._model.pause_s
+        self._advance()
+        await asyncio.sleep(self._model.pause_s)
+
+    async def score(self, prompt: TokenIds, endings: list[TokenIds]) -> list[Completion]:
+        raise NotImplementedError("the simulation has no episodes")
+
+    async def interrupt(self) -> None:
+        raise NotImplementedError("a simulated generator is killed, and never leaves by itself")
+
+    async def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _advance(self) -> None:
+        """Bring the model up to the present, and wake at the next end."""
+        now = self._loop.time()
+        if self._timer:
+            self._timer.cancel()
+        while self._running:
+            token_s = self._model.token_s(len(self._running))
+            due = self._clock + (self._running[0][0] - self._position) * token_s
+            if due > now:
+                self._position += max(0, now - self._clock) / token_s
+                self._timer = self._loop.call_at(due, self._advance)
+                break
+            self._clock, (self._position, _, end) = due, heapq.heappop(self._running)
+            end.set_result(None)
+        self._clock = max(self._clock, now)
+
+    def _completion(self, length: int, truncated: bool, swaps: list[tuple[int, int]]) -> Completion:
+        edges = pairwise([*swaps, (length, 0)])
+        spans = [(version, min(end, length) - start) for (start, version), (end, _) in edges]
+        at = self._random.integers(len(self._text) - length)
+        return Completion(
+            token_ids=self._text[at : at + length],
+            log_probs=np.full(length, _LOG_PROB, np.float32),
+            loss_mask=np.ones(length, bool),
+            spans=[span for span in spans if span[1] > 0],
+            finish_reason="length" if truncated else "stop",
+        )
+
+
+class SleepingPolicy(Policy):
+    """A tiny real model, so that the optimiser and the weight channel have something to work on."""
+
+    def __init__(self, config: Config, info: ModelInfo, tokens_per_s: float) -> None:
+        super().__init__(config, info)
+        self._tokens_per_s = tokens_per_s
+
+    def backward(self, rows: Sequence[Row], loss: Loss, *, entropy_gradient: bool = False) -> list[RowResult]:
+        lengths = [len(row.tokens) for row in rows]
+        time.sleep(sum(lengths) / self._tokens_per_s)
+        smallest = min(self._parameters.values(), key=torch.numel)
+        smallest.grad = torch.randn_like(smallest)  # so that each version differs from the last
+        log_probs = torch.full((sum(lengths),), _LOG_PROB)
+        return list(map(RowResult, log_probs.split(lengths), (-log_probs).split(lengths)))
+
+
+@contextlib.contextmanager
+def without_arithmetic() -> Iterator[None]:
+    """Leave only the queue: no text is decoded, no reward called, and no advantage or loss worked out."""
+
+    async def score(_: Scorer, group: Group) -> Scores:
+        return Scores(rewards={"length": [0.0] * len(group.completions)})
+
+    with (
+        mock.patch.object(Scorer, "score", score),
+        mock.patch.object(Algorithm, "sample_metrics", lambda *_: {}),
+        mock.patch.object(Algorithm, "train", lambda *_: StepResult({}, [], 0, 0)),
+    ):
+        yield
