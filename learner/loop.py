@@ -16,8 +16,15 @@ from learner.ledger import Stepped
 from learner.model_info import ModelInfo
 from learner.monitor import Monitor
 from learner.problems import Problems
+from learner.profiler import profiled
 from learner.publisher import Publisher
-from learner.records import completion_tokens, progress_metrics, sample_records, timing_metrics
+from learner.records import (
+    completion_tokens,
+    progress_metrics,
+    sample_records,
+    timing_metrics,
+    utilisation_metrics,
+)
 from learner.run_folder import RunFolder
 from learner.state import State, Stopped
 from learner.trainer import Trainer
@@ -49,13 +56,15 @@ class Loop:
     _last_step: float = 0
 
     def run(self) -> None:
+        profile = self.config.monitoring.profile
         try:
             evaluated = self.evaluator.before_training()
             if self.state.ledger.version:  # the last learner may have died between its step and this
                 self._do_what_is_due()
             self._last_step = time.monotonic()
             while batch := self._wait_for_batch():
-                self._step(batch, evaluated)
+                with profiled(profile, self.state.ledger.version + 1, self.folder.path / "profiles"):
+                    self._step(batch, evaluated)
                 self.publisher.publish(self.state.ledger.version, self.trainer.sampler_tensors())
                 self._do_what_is_due()
                 evaluated = {}
@@ -109,7 +118,8 @@ class Loop:
         self, groups: list[Scored], batch: list[Scored], result: StepResult, waited_s: float
     ) -> dict[str, float]:
         ledger, last, self._last_step = self.state.ledger, self._last_step, time.monotonic()
-        timings = self.trainer.policy.take_timings()
+        policy, step_s = self.trainer.policy, self._last_step - last
+        timings = policy.take_timings()
         return {
             "step": 0,
             # Before ours, so that a name given to `log_metric` cannot replace one of them.
@@ -118,7 +128,8 @@ class Loop:
             **progress_metrics(ledger, batch),
             **self.problems.counts,
             **{f"data/skipped/{reason}": count for reason, count in self.data.skipped.items()},
-            **timing_metrics(timings, waited_s, self._last_step - last, completion_tokens(batch)),
+            **timing_metrics(timings, waited_s, step_s, completion_tokens(batch)),
+            **utilisation_metrics(timings, step_s, policy.matmul_rate),
             **self.publisher.take_metrics(),
             "epoch": self.data.epoch,
             "skipped_updates": ledger.skipped_updates + result.skipped_updates,

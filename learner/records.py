@@ -64,3 +64,8 @@ def timing_metrics(
         "perf/trained_tokens_per_s": tokens / step_s,
         **{f"perf/{name}": value for name, value in timings.items()},
     }
+
+
+def utilisation_metrics(timings: dict[str, float], step_s: float, matmul_rate: float) -> dict[str, float]:
+    needed_s, passes_s = timings["flops"] / matmul_rate, timings["forward_s"] + timings["backward_s"]
+    return {"perf/mfu_wall_clock": needed_s / step_s, "perf/mfu_fwd_bwd": needed_s / (passes_s or step_s)}

@@ -1,10 +1,19 @@
-"""Settings of the dashboard and the trackers."""
+"""Settings of the dashboard, the trackers and the profiler."""
 
 from typing import Literal
 
 from pydantic import Field
 
 from .fields import Section
+
+
+class ProfileConfig(Section):
+    first_step: int = Field(2, ge=1)
+    """The first step to profile. Step 1 is unlike the rest, because it allocates the optimiser's state."""
+    steps: int = Field(1, ge=1, le=100)
+    """How many steps. Each gives one file in `profiles/`."""
+    tool: Literal["torch", "cprofile"] = "torch"
+    """`torch` traces kernels, for Perfetto. `cprofile` counts Python's calls, for `python -m pstats`."""
 
 
 class MonitoringConfig(Section):
@@ -18,3 +27,5 @@ class MonitoringConfig(Section):
     """Where else the metrics go. Keys and servers come from each tracker's own environment variables."""
     project: str = Field("rollstream", pattern=r"^\w[\w .-]{0,99}$")
     """The project in Weights & Biases, and the experiment in MLflow."""
+    profile: ProfileConfig | None = None
+    """Profile some of the learner's steps, on its first rank."""

@@ -26,6 +26,7 @@ from .memory import keep_freed_memory, memory_advice
 from .network import Network
 from .packing import MicroBatch, plan
 from .ranks import Ranks, whole
+from .rate import matmul_rate
 from .selfcheck import choose_route
 
 log = structlog.get_logger()
@@ -51,6 +52,9 @@ class Policy:
         self._dtype: torch.dtype = getattr(torch, self.dtype)
         self._sharded = self.world_size > 1 and config.learner.sharding == "fsdp"
         self._timings = dict.fromkeys(_TIMINGS, 0.0)
+
+        self.matmul_rate = sum(self._ranks.gather(matmul_rate(self.device, self._dtype)))
+        """Operations per second of all ranks together, at best."""
 
         torch.manual_seed(config.run.seed)
         lora = config.model.lora

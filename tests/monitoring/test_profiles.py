@@ -1,0 +1,38 @@
+import gzip
+import json
+import pstats
+
+import pytest
+import torch
+
+from common.config.monitoring import ProfileConfig
+from learner.policy.rate import matmul_rate
+from learner.profiler import profiled
+from learner.records import utilisation_metrics
+
+
+def test_a_run_profiles_the_steps_that_it_is_asked_to_and_reports_its_utilisation(pipeline):
+    pipeline.configure(monitoring={"profile": {"first_step": 2, "steps": 2}}, learner={"steps": 4}).train()
+    files = sorted((pipeline.run_dir / "profiles").iterdir())
+    assert [file.name for file in files] == [f"step-0000000{step}.trace.json.gz" for step in (2, 3)]
+    events = json.loads(gzip.decompress(files[0].read_bytes()))["traceEvents"]
+    assert "aten::mm" in {event.get("name") for event in events}
+    assert all(0 < line["perf/mfu_wall_clock"] < line["perf/mfu_fwd_bwd"] for line in pipeline.metrics())
+
+
+def test_cprofile_names_the_functions_of_the_step(tmp_path):
+    with profiled(ProfileConfig(tool="cprofile"), 2, tmp_path / "profiles"):
+        json.dumps([])
+    stats = pstats.Stats(str(tmp_path / "profiles" / "step-00000002.prof"))
+    assert "dumps" in stats.get_stats_profile().func_profiles
+
+
+def test_utilisation_is_the_needed_time_over_the_time_taken():
+    metrics = utilisation_metrics({"flops": 300, "forward_s": 1, "backward_s": 3}, 10, matmul_rate=100)
+    assert metrics == pytest.approx({"perf/mfu_fwd_bwd": 0.75, "perf/mfu_wall_clock": 0.3})
+
+
+def test_measuring_the_device_draws_none_of_the_runs_random_numbers():
+    before = torch.get_rng_state()
+    assert matmul_rate(torch.device("cpu"), torch.float32) > 0
+    assert torch.equal(torch.get_rng_state(), before)
