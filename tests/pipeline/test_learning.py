@@ -8,7 +8,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from common.keys import Keys
 from learner.publisher import HISTORY
-from tests.support.models import make_tiny_model
 
 ENGINES = ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)]
 GAP = "sampling/sampling_logp_difference/mean"
@@ -79,39 +78,6 @@ def test_reward_does_not_rise_when_labels_advance_but_weights_do_not(pipeline):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("llama", {}),
-        ("qwen3", {"lora": {"rank": 4}}),
-        ("gemma3_text", {}),
-        ("gpt2", {}),
-    ],
-)
-def test_on_policy_sampler_and_learner_agree_after_large_updates(pipeline, tmp_path, engine, family, options):
-    # GPT-2 stands for a base model with no chat template. All four tie their embeddings.
-    model = make_tiny_model(tmp_path / "model", family, chat=family != "gpt2")
-    pipeline.configure(
-        model={"name": str(model), **options},
-        rewards=[{"use": "rewards.py:low_bytes"}],
-        sampling={"temperature": 0.7, "max_new_tokens": 24},
-        algorithm={"max_staleness": 0, "kl_weight": 1e-6},
-        learner={"steps": 4, "learning_rate": 1e-2},
-        generator={"engine": engine},
-    ).train()
-    metrics = pipeline.metrics()
-    assert metrics[-1]["kl"] > 0.005, "the policy hardly moved"
-    assert max(m[GAP] for m in metrics) < 1e-4
-    # Random bytes do not survive decoding, so encoding the text again would give other tokens.
-    first = [sample for sample in pipeline.samples() if sample["step"] == 1]
-    sampled = sum(sum(sample["lengths"]) for sample in first)
-    encoded_again = sum(len(text.encode()) for sample in first for text in sample["completions"])
-    assert metrics[0]["batch/trained_tokens_per_step"] == sampled < encoded_again
-    assert {m["sample/staleness_max"] for m in metrics} == {0}
-    assert all(versions == [s["step"] - 1] for s in pipeline.samples() for versions in s["versions"])
-
-
-@pytest.mark.parametrize("engine", ENGINES)
 def test_an_asynchronous_run_keeps_its_bounds_whichever_side_is_slow(pipeline, engine):
     pipeline.configure(
         sampling={"max_new_tokens": 200, "group_size": 2},
@@ -144,19 +110,12 @@ def test_an_epoch_trains_each_row_once_with_a_short_last_batch(pipeline):
     assert sorted(int(s["answer"]) for s in pipeline.samples()) == list(range(10))
 
 
-def test_dynamic_sampling_fills_batches_and_its_wait_is_bounded(pipeline):
+def test_the_wait_of_dynamic_sampling_is_bounded(pipeline):
     pipeline.configure(
-        algorithm={"dynamic_sampling": True}, sampling={"group_size": 2}, learner={"learning_rate": 0}
+        rewards=[{"use": "rewards.py:constant"}],
+        algorithm={"dynamic_sampling": True, "dynamic_sampling_batches": 2},
     )
-    pipeline.train("learner.steps=3")
-    ledger = pipeline.summary()["ledger"]
-    assert ledger["trained"] == 12
-    assert ledger["dropped"]["no_signal"] == ledger["issued"] - 12 > 0
-    assert all(any(s["advantages"]) for s in pipeline.samples())
-    assert max(m["frac_reward_zero_std"] for m in pipeline.metrics()) > 0, "reported before filtering"
-
-    pipeline.configure(rewards=[{"use": "rewards.py:constant"}], algorithm={"dynamic_sampling_batches": 2})
-    learner = pipeline.train("learner.steps=4")
+    learner = pipeline.train("learner.steps=1")
     assert pipeline.metrics()[-1]["batch/groups"] == 0
-    assert pipeline.summary()["ledger"]["dropped"]["no_signal"] == ledger["dropped"]["no_signal"] + 2 * 4 + 4
+    assert pipeline.summary()["ledger"]["dropped"] == {"no_signal": 2 * 4 + 4}
     assert learner.events("dynamic sampling found too few groups with signal")

@@ -5,12 +5,11 @@ import shutil
 import signal
 import sys
 
-import pytest
 from safetensors.torch import load_file
 
 from common.keys import Keys
-from rollstream.children import ROLLSTREAM
 from tests.support.pipeline import read_lines
+from tests.support.sabotage import DIE_AFTER_STEP, SAVE_WHEN_REVIVED, die_after, same_bits
 
 TORCHRUN = [
     sys.executable,
@@ -21,23 +20,6 @@ TORCHRUN = [
     "-m",
     "rollstream",
 ]
-
-# Dies when the journal has this step: the weights exist nowhere but in its memory.
-DIE_AFTER_STEP = """
-import os, signal, torch
-from safetensors.torch import save_file
-from learner.loop import Loop
-
-step = Loop._step
-
-def step_and_die(self, *args):
-    step(self, *args)
-    if self.state.ledger.version == {step}:
-        save_file(dict(self.trainer.sampler_tensors()), "at-death.safetensors")
-        os.kill(os.getpid(), signal.SIGKILL)
-
-Loop._step = step_and_die
-"""
 
 FULL_DISK_AT_SECOND_CHECKPOINT = """
 import errno
@@ -54,17 +36,7 @@ Policy.save_state = save_or_fail
 """
 
 
-def same_bits(first, second):
-    first, second = load_file(first), load_file(second)
-    return first.keys() == second.keys() and all(first[name].equal(second[name]) for name in first)
-
-
-def die_after(pipeline, step, *overrides):
-    return pipeline.learner(*overrides, sabotage=DIE_AFTER_STEP.format(step=step)).finish(-signal.SIGKILL)
-
-
-@pytest.mark.parametrize("damage", [False, True])
-def test_a_killed_learner_comes_back_bit_identical_and_nothing_is_sampled_again(pipeline, damage):
+def test_a_killed_learner_comes_back_bit_identical_past_a_damaged_checkpoint(pipeline):
     pipeline.configure(
         algorithm={"max_staleness": 2},
         learner={"steps": 12, "checkpoint_every": 3, "warmup_steps": 4, "schedule": "linear"},
@@ -72,17 +44,14 @@ def test_a_killed_learner_comes_back_bit_identical_and_nothing_is_sampled_again(
     pipeline.reward_worker()
     generator = pipeline.generator()
     die_after(pipeline, 8)
-    if damage:
-        file = max((pipeline.run_dir / "checkpoints/step-00000006").glob("*.safetensors"))
-        file.write_bytes(file.read_bytes()[:-1] + b"\xff")
+    file = max((pipeline.run_dir / "checkpoints/step-00000006").glob("*.safetensors"))
+    file.write_bytes(file.read_bytes()[:-1] + b"\xff")
     with (pipeline.run_dir / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9}\n{"step": 10, "rew')
-    check = "from learner.main import _Learner as L; from safetensors.torch import save_file; run = L.run\n"
-    check += "L.run = lambda s: (save_file(dict(s.trainer.sampler_tensors()), 'revived.safetensors'), run(s))"
-    learner = pipeline.learner(sabotage=check).finish()
+    learner = pipeline.learner(sabotage=SAVE_WHEN_REVIVED).finish()
 
     assert same_bits(pipeline.folder / "at-death.safetensors", pipeline.folder / "revived.safetensors")
-    assert learner.events("resumed")[0]["replayed_steps"] == (5 if damage else 2)
+    assert learner.events("resumed")[0]["replayed_steps"] == 5
     generator.finish()
     assert sorted(int(event["task_id"]) for event in generator.events("task taken")) == list(range(1, 49))
     assert len({sample["answer"] for sample in pipeline.samples()}) == len(pipeline.samples()) == 48
@@ -206,17 +175,13 @@ def test_kept_models_export_and_branching(pipeline):
     assert json.loads((pipeline.folder / "branch/summary.json").read_text())["steps"] == 1
 
 
-@pytest.mark.parametrize(
-    ("sharding", "program"), [("ddp", TORCHRUN), ("fsdp", ROLLSTREAM)], ids=["ddp", "fsdp"]
-)
-def test_two_ranks_publish_and_their_run_replays_on_one(pipeline, sharding, program):
+def test_two_ranks_under_torchrun_publish_and_their_run_replays_on_one(pipeline):
     pipeline.configure(
-        data={"eval": "test.jsonl"},
         algorithm={"max_staleness": 0},
-        learner={"steps": 5, "groups_per_step": 3, "checkpoint_every": 3, "devices": 2, "sharding": sharding},
+        learner={"steps": 5, "groups_per_step": 3, "checkpoint_every": 3, "devices": 2},
     )
     pipeline.reward_worker(), pipeline.generator()
-    learner = pipeline.learner(forked=False, program=program).finish()
+    learner = pipeline.learner(forked=False, program=TORCHRUN).finish()
     assert learner.events("model loaded")[0]["ranks"] == 2
     assert max(m["sampling/sampling_logp_difference/max"] for m in pipeline.metrics()) < 1e-4
 

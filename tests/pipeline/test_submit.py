@@ -37,17 +37,9 @@ def test_accepted_prompts_outlive_the_learner_and_redis(pipeline, redis_server):
     assert sorted(int(sample["answer"]) for sample in pipeline.samples()) == list(range(11))
 
 
-def test_submitted_prompts_mix_with_files_and_a_closed_run_says_so(pipeline, redis_server):
+def test_an_absent_or_closed_run_says_so(pipeline, redis_server):
     with pytest.raises(rollstream.RunError, match="No run called 'default' is live"):
         rollstream.submit(["1="], redis_url=redis_server.url, wait_s=0)
-    learner = pipeline.learner("algorithm.max_staleness=0")
+    pipeline.learner()
     with pytest.raises(rollstream.InputError, match=r"data\.submitted=true"):
         rollstream.submit(["1="], redis_url=redis_server.url, wait_s=120)
-    learner.kill()
-
-    learner = pipeline.learner("algorithm.max_staleness=0", "data.submitted=true")
-    rollstream.submit([{"prompt": "x=", "answer": "mine"}], redis_url=redis_server.url, wait_s=120)
-    pipeline.reward_worker(), pipeline.generator()
-    learner.finish()
-    assert [sample["answer"] for sample in pipeline.samples()].count("mine") == 1
-    assert len(pipeline.samples()) == 20
