@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tests.support.pipeline import Project
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 _FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```$", re.M | re.S)
 _FILE = re.compile(r"`([\w/]+\.(?:py|yaml|csv|jsonl))`:\s*$")
