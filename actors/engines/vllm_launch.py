@@ -126,7 +126,7 @@ def engine_arguments(start: EngineStart, device: str, capacity: int) -> dict[str
         "use_tqdm_on_load": False,
     }
     options = settings.config.generator.vllm
-    if device == "cpu":
+    if device == "cpu":  # on a GPU, vLLM compiles and uses CUDA graphs, whose storage a reload keeps
         defaults |= {"enforce_eager": True, "block_size": _CPU_BLOCK}
         if "gpu_memory_utilization" not in options:  # on a CPU, that is a share of the RAM
             defaults["kv_cache_memory_bytes"] = _cpu_cache_bytes(start, capacity)

@@ -17,6 +17,12 @@ WEIGHT_BOUNDS = {
     "sequence_truncate": (0.0, 2.0),
     "sequence_mask": (0.5, 2.0),
 }
+LOSS_SETTINGS = {
+    "ppo": ("clip_low", "clip_high", "dual_clip"),
+    "gspo": ("clip_low", "clip_high"),
+    "cispo": ("cispo_cap",),
+    "drpo": ("drpo_delta",),
+}
 
 
 def refuse_changes(section: Section, names: Sequence[str], reason: str, prefix: str = "algorithm") -> None:

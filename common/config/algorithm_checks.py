@@ -2,18 +2,11 @@
 
 from collections.abc import Sequence
 
-from .algorithm import WEIGHT_BOUNDS, AlgorithmConfig, refuse_changes
+from .algorithm import LOSS_SETTINGS, WEIGHT_BOUNDS, AlgorithmConfig, refuse_changes
 from .fields import suggestion
 from .learner import LearnerConfig
 from .rewards import RewardConfig
 from .run import SamplingConfig
-
-_LOSS_SETTINGS = {
-    "ppo": ("clip_low", "clip_high", "dual_clip"),
-    "gspo": ("clip_low", "clip_high"),
-    "cispo": ("cispo_cap",),
-    "drpo": ("drpo_delta",),
-}
 
 
 def check_algorithm(
@@ -59,7 +52,7 @@ def _check_jepo(algorithm: AlgorithmConfig) -> None:
         return
     reason = "JEPO has its own advantage and loss, and trains on no reward unless jepo.hybrid is set"
     of_rewards = ["advantage", "redistribution", "truncated_reward", "mask_truncated", "dynamic_sampling"]
-    refuse_changes(algorithm, [*of_rewards, "loss", *_LOSS_SETTINGS["ppo"]], reason)
+    refuse_changes(algorithm, [*of_rewards, "loss", *LOSS_SETTINGS["ppo"]], reason)
     refuse_changes(algorithm.correction, ["geometric", "negative_drift"], reason, "algorithm.correction")
     if algorithm.correction_mode not in ("token_truncate", "none"):
         raise ValueError("JEPO weighs stale chains itself: set algorithm.correction.mode to auto or none")
@@ -84,8 +77,8 @@ def _check_advantage(algorithm: AlgorithmConfig, sampling: SamplingConfig) -> No
 
 
 def _check_loss(algorithm: AlgorithmConfig) -> None:
-    own, mode = _LOSS_SETTINGS[algorithm.loss], algorithm.correction_mode
-    others = [name for names in _LOSS_SETTINGS.values() for name in names if name not in own]
+    own, mode = LOSS_SETTINGS[algorithm.loss], algorithm.correction_mode
+    others = [name for names in LOSS_SETTINGS.values() for name in names if name not in own]
     refuse_changes(algorithm, others, f"algorithm.loss is {algorithm.loss}")
     if algorithm.loss in ("ppo", "gspo") and algorithm.updates_per_step == 1 and mode != "direct":
         reason = "the ratio is 1 unless algorithm.updates_per_step is above 1 or the correction is direct"

@@ -39,7 +39,7 @@ class GeneratorConfig(Section):
     task_timeout_s: float = Field(3600, gt=0)
     """A task that a generator has not finished in this time is issued once more, then dropped."""
     vllm: Options = Field(default_factory=dict)
-    """Further engine arguments for vLLM, but none that would falsify log-probs."""
+    """Engine arguments, but none that would falsify log-probs. `enforce_eager: false` compiles on a CPU."""
 
     @field_validator("vllm")
     @classmethod

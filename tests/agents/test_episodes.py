@@ -191,6 +191,7 @@ def test_a_fault_costs_one_episode_which_no_reward_sees(within):
         done, failed = sorted(group, key=lambda completion: completion.episode.ending)
         assert (done.episode.ending, failed.episode.ending, len(failed.token_ids)) == ("done", "failed", 0)
         assert message in failed.episode.error
+        assert "actors/environments" not in failed.episode.error  # a traceback starts in the user's code
     assert {*scores.rewards["environment"], *scores.rewards["finished"]} == {None, 4, 1}
     assert scores.errors == []
     assert [completion.episode.ending for completion in later] == ["done"] * 3

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -168,3 +169,9 @@ def test_reward_model_gives_the_classifiers_output(tmp_path, tiny_model):
     assert values("reward_model", cutting, [long], prompt="Q") == [
         {"score": expected(long, 20), "truncated": 1}
     ]
+
+
+def test_a_missing_extra_is_installed_from_the_checkout(monkeypatch):
+    monkeypatch.setitem(sys.modules, "reasoning_gym", None)
+    with pytest.raises(InputError, match=r"checkout, run: .* -m pip install -e '\.\[reasoning-gym\]'"):
+        make("reasoning_gym", {}).load()
