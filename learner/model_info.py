@@ -41,7 +41,7 @@ def load_model_info(model: ModelConfig) -> ModelInfo:
         config = AutoConfig.from_pretrained(model.name, **{**model.options, **where})
         tokenizer = AutoTokenizer.from_pretrained(model.name, **where)
     except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
+        cause = str(error).strip().partition("\n")[0]
         raise InputError(f"model.name: cannot load '{model.name}' (is the name right?): {cause}") from None
     try:
         generation = GenerationConfig.from_pretrained(model.name, **where)
