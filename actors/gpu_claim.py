@@ -24,9 +24,9 @@ LEARNER_GPUS = "ROLLSTREAM_LEARNER_GPUS"
 SHARE = "ROLLSTREAM_GPU_SHARE"
 """The share of a GPU's memory that one engine takes."""
 
-_SHARE_BESIDE_LEARNER = 0.3
+SHARE_BESIDE_LEARNER = 0.3
 # The part of a GPU's memory that all engines on it may take together.
-_ROOM_ALONE, _ROOM_BESIDE_LEARNER = 0.9, 0.6
+ROOM_ALONE, _ROOM_BESIDE_LEARNER = 0.9, 0.6
 
 _held: list[ExitStack] = []
 
@@ -46,9 +46,9 @@ def claim_gpus(count: int) -> None:
             f"A generator needs {count} GPU(s) and sees {len(gpus)}. Lower the tensor-parallel size, "
             "or list more GPUs in CUDA_VISIBLE_DEVICES."
         )
-    pool, room = gpus[learner_gpus:], _ROOM_ALONE
+    pool, room = gpus[learner_gpus:], ROOM_ALONE
     if len(pool) < count:
-        pool, room, share = gpus[-count:], _ROOM_BESIDE_LEARNER, share or _SHARE_BESIDE_LEARNER
+        pool, room, share = gpus[-count:], _ROOM_BESIDE_LEARNER, share or SHARE_BESIDE_LEARNER
         log.warning("too few GPUs, so the generator shares the learner's", gpus=len(gpus), memory_share=share)
     seats = max(1, int(room / share + 1e-9)) if share else 1
     # Fixed blocks, so that two replicas can never each hold a part of what both need.
@@ -72,7 +72,7 @@ def claim_gpus(count: int) -> None:
 
 def memory_share() -> float:
     """The share of its GPU's memory that this process's engine may take."""
-    return _share() or _ROOM_ALONE
+    return _share() or ROOM_ALONE
 
 
 def _lock(block: list[Gpu], seat: int) -> bool:

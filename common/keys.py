@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 DEFAULT_REDIS_URL = "redis://localhost:6379"
+DEFAULT_RUN = "default"
 
 
 def lease_key(name: str) -> str:

@@ -6,8 +6,8 @@ from typing import Any
 
 import structlog
 
+from common.excerpt import excerpt
 from common.messages import Failure, RewardError
-from learner.excerpt import excerpt
 
 log = structlog.get_logger()
 

@@ -111,4 +111,6 @@ def submit(
         for number, row in enumerate(prompts, 1)
     )
     url = redis_url or os.environ.get("REDIS_URL") or _keys.DEFAULT_REDIS_URL
-    return _submit.submit_rows(rows, url, run or os.environ.get("ROLLSTREAM_RUN") or "default", wait_s)
+    return _submit.submit_rows(
+        rows, url, run or os.environ.get("ROLLSTREAM_RUN") or _keys.DEFAULT_RUN, wait_s
+    )

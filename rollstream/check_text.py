@@ -3,8 +3,8 @@
 from textwrap import indent
 from typing import Any
 
+from common.excerpt import excerpt
 from learner.data.columns import as_text
-from learner.excerpt import excerpt
 
 _PROMPT_CHARACTERS = 4000
 _ANSWER_CHARACTERS = 300

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from common.errors import RunError
-from common.keys import DEFAULT_REDIS_URL
+from common.keys import DEFAULT_REDIS_URL, DEFAULT_RUN
 from common.logs import configure_logs, printable
 from rollstream.children import print_last_words
 
@@ -92,7 +92,7 @@ def learner(
 
 
 @app.command()
-def generator(redis_url: RedisUrl = DEFAULT_REDIS_URL, name: RunName = "default") -> None:
+def generator(redis_url: RedisUrl = DEFAULT_REDIS_URL, name: RunName = DEFAULT_RUN) -> None:
     """Run one generator. It reads its settings and the model from Redis."""
     from rollstream.roles import run_generator
 
@@ -101,7 +101,7 @@ def generator(redis_url: RedisUrl = DEFAULT_REDIS_URL, name: RunName = "default"
 
 
 @app.command()
-def reward(redis_url: RedisUrl = DEFAULT_REDIS_URL, name: RunName = "default") -> None:
+def reward(redis_url: RedisUrl = DEFAULT_REDIS_URL, name: RunName = DEFAULT_RUN) -> None:
     """Run one reward worker."""
     from rollstream.roles import run_reward_worker
 
@@ -165,7 +165,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> N
 def submit(
     file: Annotated[Path, typer.Argument(help="Prompts, in any format that data.train takes.")],
     redis_url: RedisUrl = DEFAULT_REDIS_URL,
-    name: RunName = "default",
+    name: RunName = DEFAULT_RUN,
     wait: Annotated[
         float, typer.Option(help="Seconds to wait for a learner, or for room in its queue.")
     ] = 30,

@@ -8,7 +8,7 @@ from typing import Any
 from common.config import load_config
 from common.connection import Connection
 from common.errors import InputError
-from common.keys import DEFAULT_REDIS_URL
+from common.keys import DEFAULT_REDIS_URL, DEFAULT_RUN
 
 Status = dict[str, Any]
 
@@ -20,13 +20,13 @@ def find_status(
 ) -> tuple[Status, Path | None]:
     """With the run's folder, unless the status came from Redis."""
     if redis_url and not place:
-        return _read_redis(redis_url, name or "default"), None
+        return _read_redis(redis_url, name or DEFAULT_RUN), None
     if folder := _named_folder(place, overrides, name) if place else _latest_folder(name):
         if status := read_folder(folder):
             return status, folder
         raise InputError(f"The learner of {folder} has not started yet.")
     try:
-        return _read_redis(DEFAULT_REDIS_URL, name or "default"), None
+        return _read_redis(DEFAULT_REDIS_URL, name or DEFAULT_RUN), None
     except InputError as error:
         raise InputError(f"Found no run under ./runs, so name a run folder. {error}") from None
 

@@ -11,9 +11,6 @@ from actors.gpu_claim import SHARE
 from common.config import Config
 from common.errors import InputError
 
-SHARED_GPU_MEMORY = 0.3
-"""What all vLLM engines together take of a GPU that the learner uses too."""
-
 
 def count_cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -56,6 +53,6 @@ def share(config: Config, cores: int, gpus: list[str]) -> list[dict[str, str]]:
     for index, variables in enumerate(shares[1:]):
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(blocks[index % len(blocks)])
         if not apart or per_block > 1:
-            memory = (0.9 if apart else SHARED_GPU_MEMORY) / per_block
+            memory = (ROOM_ALONE if apart else SHARE_BESIDE_LEARNER) / per_block
             variables[SHARE] = os.environ.get(SHARE) or f"{memory:.3f}"
     return shares

@@ -10,8 +10,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from common.excerpt import excerpt
 from common.logs import printable
-from learner.excerpt import excerpt
 from rollstream.dashboard.samples import read_samples
 from rollstream.run_status import Status, duration, find_status
 

@@ -5,6 +5,7 @@ import traceback
 from pathlib import Path
 
 from common.errors import InputError
+from common.excerpt import excerpt
 
 MAX_ERROR_CHARACTERS = 4000
 
@@ -18,10 +19,7 @@ class BadCall(Exception):
 
 
 def shorten(text: str, limit: int = MAX_ERROR_CHARACTERS) -> str:
-    text = text.encode(errors="backslashreplace").decode()
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]} [{len(text) - limit:,} characters left out] {text[-limit // 2 :]}"
+    return excerpt(text.encode(errors="backslashreplace").decode(), limit)
 
 
 def describe(error: BaseException) -> str:

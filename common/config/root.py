@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from ..keys import DEFAULT_RUN
 from .algorithm import AlgorithmConfig
 from .algorithm_checks import check_algorithm
 from .data import DataConfig
@@ -39,7 +40,7 @@ class Config(Section):
     @classmethod
     def _default_run_dir(cls, values: Any) -> Any:
         if isinstance(values, dict) and isinstance(run := values.get("run", {}), dict):
-            default = Path.cwd() / "runs" / str(run.get("name", "default"))
+            default = Path.cwd() / "runs" / str(run.get("name", DEFAULT_RUN))
             return {**values, "run": {"dir": str(default), **run}}
         return values
 

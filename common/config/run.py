@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
+from ..keys import DEFAULT_RUN
 from .fields import Location, Section
 
 _TRUNCATES = (
@@ -13,7 +14,7 @@ _TRUNCATES = (
 
 
 class RunConfig(Section):
-    name: str = Field("default", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")
+    name: str = Field(DEFAULT_RUN, pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")
     """The name under which workers find the run in Redis."""
     dir: Location
     """The run folder. Default: `runs/<name>` in the working folder."""

@@ -11,6 +11,7 @@ from accelerate import PartialState
 from accelerate.tracking import MLflowTracker, TensorBoardTracker, WandBTracker
 
 from common.config import load_config
+from common.keys import DEFAULT_RUN
 from learner.history import Line
 
 
@@ -22,7 +23,7 @@ class Backend(ABC):
         self.id = known_id
         """The tracker's own name for the run."""
         self._run_dir, self._config = run_dir, load_config(run_dir / "config.yaml")
-        self._label = run_dir.name if self._config.run.name == "default" else self._config.run.name
+        self._label = run_dir.name if self._config.run.name == DEFAULT_RUN else self._config.run.name
         self._start(last_step)
 
     @abstractmethod
