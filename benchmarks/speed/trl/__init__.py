@@ -1,0 +1,1 @@
+"""Rollstream and TRL, taking turns on the same cores with one config."""

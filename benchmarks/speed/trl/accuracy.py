@@ -1,0 +1,42 @@
+"""When a run reached a held-out accuracy. Both sides' models are scored by the same code, off the clock."""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from actors.engines.batch import Batch, Request
+from actors.engines.decoder import Decoder
+from actors.engines.drafts import Draft
+from rollstream import load_config
+
+from .sides import Run
+from .workloads import QUICK_START, chat_ids, is_right, read_rows
+
+
+@torch.inference_mode()
+def accuracy(model: Path | str) -> float:
+    """As the quick start evaluates: one completion of each held-out prompt, at temperature 1."""
+    config = load_config(QUICK_START)
+    (held_out,) = config.data.eval.values()
+    rows, limit = read_rows(held_out.path), config.sampling.max_new_tokens
+    tokenizer = AutoTokenizer.from_pretrained(config.model.name)
+    decoder = Decoder(AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), 512)
+    batch = Batch(decoder, torch.Generator().manual_seed(0), [tokenizer.eos_token_id], len(rows), 0)
+    requests = [Request(chat_ids(tokenizer, row["prompt"]), limit, 1.0, [Draft()]) for row in rows]
+    batch.waiting += requests
+    while batch.busy:
+        batch.step()
+    texts = [tokenizer.decode(each.drafts[0].token_ids, skip_special_tokens=True) for each in requests]
+    return sum(is_right(text, row["answer"]) for text, row in zip(texts, rows, strict=True)) / len(rows)
+
+
+def time_to(target: float, run: Run) -> tuple[float | None, dict[int, float]]:
+    """The seconds until the first kept model that reaches the target, and the accuracies up to it."""
+    seen = {}
+    for model in sorted((run.folder / "models").glob("step-*")):
+        step = int(model.name.removeprefix("step-"))
+        seen[step] = accuracy(model)
+        if seen[step] >= target:
+            return run.seconds[step], seen
+    return None, seen
