@@ -121,7 +121,7 @@ class Loop:
         policy, step_s = self.trainer.policy, self._last_step - last
         timings = policy.take_timings()
         return {
-            "step": 0,
+            "step": 0,  # keeps the first place, where readers of the file look for it
             # Before ours, so that a name given to `log_metric` cannot replace one of them.
             **self.trainer.algorithm.sample_metrics([*groups, *ledger.filtered]),
             **result.metrics,

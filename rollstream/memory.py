@@ -11,9 +11,8 @@ from common.config import Config
 from common.errors import InputError
 from learner.ledger import Ledger
 from learner.model_info import ModelInfo
-from learner.policy.loading import add_adapter, choose_dtype, first_line
-
-_LOGIT_CHUNK = 2**25  # the learner never holds more logits than a few chunks of this many
+from learner.policy.head import logits_at_once
+from learner.policy.loading import add_adapter, choose_dtype, first_line, refuse_quantised
 
 
 def estimate_memory(config: Config, info: ModelInfo, prompt_tokens: int) -> dict[str, dict[str, int]]:
@@ -42,7 +41,7 @@ def estimate_memory(config: Config, info: ModelInfo, prompt_tokens: int) -> dict
             "gradients": 4 * trained // shards,
             "optimiser": 8 * trained // shards,
             "reference": (4 if shards > 1 else size) * weights // shards if has_reference else 0,
-            "activations": _activations(text, config, pass_tokens, size),
+            "activations": _activations(text, config, pass_tokens, size, device),
             "host copy": size * (frozen + trained),
         },
         "generator": {
@@ -56,9 +55,8 @@ def estimate_memory(config: Config, info: ModelInfo, prompt_tokens: int) -> dict
 
 def _count_parameters(config: Config, info: ModelInfo) -> tuple[int, int]:
     """Frozen and trained."""
-    if getattr(info.config, "quantization_config", None):
-        raise InputError(f"model.name: '{config.model.name}' is quantised; name its full-precision original")
-    trusted = bool(config.model.options.get("trust_remote_code"))
+    refuse_quantised(config.model, info)
+    trusted = config.model.trusts_remote_code
     with torch.device("meta"):
         try:
             model = AutoModelForCausalLM.from_config(copy.deepcopy(info.config), trust_remote_code=trusted)
@@ -77,11 +75,11 @@ def _cache_values(text: Any) -> int:
     return int(2 * text.num_hidden_layers * (getattr(text, "num_key_value_heads", None) or heads) * width)
 
 
-def _activations(text: Any, config: Config, tokens: int, size: int) -> int:
+def _activations(text: Any, config: Config, tokens: int, size: int, device: torch.device) -> int:
     hidden, layers = text.hidden_size, text.num_hidden_layers
     inner = getattr(text, "intermediate_size", None) or 4 * hidden
     inner = max(inner) if isinstance(inner, list) else inner
     # Two norms in float32; the inputs of five projections, queries, keys and values; the gated MLP.
     layer = 4 * 4 * hidden + size * (9 * hidden + 4 * inner)
     kept = layer + layers * 4 * hidden if config.learner.gradient_checkpointing else layers * layer
-    return int(tokens * kept + min(tokens * text.vocab_size, _LOGIT_CHUNK) * (3 * size + 8))
+    return int(tokens * kept + min(tokens * text.vocab_size, logits_at_once(device)) * (3 * size + 8))

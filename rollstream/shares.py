@@ -7,7 +7,7 @@ import subprocess
 
 import psutil
 
-from actors.gpu_claim import SHARE
+from actors.gpu_claim import ROOM_ALONE, SHARE, SHARE_BESIDE_LEARNER
 from common.config import Config
 from common.errors import InputError
 

@@ -50,6 +50,10 @@ class Head:
         return slope if self.cap is None else slope * (1 - (raw.float() * self.scale / self.cap).tanh() ** 2)
 
 
+def logits_at_once(device: torch.device) -> int:
+    return _CHUNK["cpu" if device.type == "cpu" else "other"]
+
+
 def _spans(start: int, stop: int, limits: dict[str, int], vocabulary: int, on_cpu: bool) -> Iterator[slice]:
     size = max(limits["cpu" if on_cpu else "other"] // vocabulary, 1)
     return (slice(first, min(first + size, stop)) for first in range(start, stop, size))

@@ -28,10 +28,14 @@ def choose_dtype(model: ModelConfig, device: torch.device) -> Literal["bfloat16"
     return "bfloat16" if native else "float32"
 
 
-def load_model(model: ModelConfig, info: ModelInfo, dtype: torch.dtype) -> Any:
-    """The original weights, on the CPU, with dropout off."""
+def refuse_quantised(model: ModelConfig, info: ModelInfo) -> None:
     if getattr(info.config, "quantization_config", None) or "quantization_config" in model.options:
         raise InputError(f"model.name: '{model.name}' is quantised; name its full-precision original")
+
+
+def load_model(model: ModelConfig, info: ModelInfo, dtype: torch.dtype) -> Any:
+    """The original weights, on the CPU, with dropout off."""
+    refuse_quantised(model, info)
     options = {"revision": model.revision, "trust_remote_code": False, **copy.deepcopy(model.options)}
     if getattr(info.config.get_text_config(), "attn_logit_softcapping", None):
         options.setdefault("attn_implementation", "eager")  # SDPA would drop the cap without a word.

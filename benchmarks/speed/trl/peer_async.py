@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from trl.experimental.async_grpo import AsyncGRPOConfig, AsyncGRPOTrainer, packing
+from trl.experimental.async_grpo import AsyncGRPOConfig, AsyncGRPOTrainer, async_grpo_trainer, packing
 
 from rollstream import Config
 
@@ -81,6 +81,7 @@ def trainer_on_vllm(
     config: Config, dtype: str, settings: dict[str, Any], parts: dict[str, Any]
 ) -> Iterator[AsyncGRPOTrainer]:
     packing._flash_attn = lambda: SimpleNamespace(flash_attn_varlen_func=_attention)
+    async_grpo_trainer.get_peak_flops_per_device = lambda *_: None  # it asks CUDA for the card's name
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url, context = f"http://127.0.0.1:{port}", config.data.max_prompt_tokens + config.sampling.max_new_tokens
