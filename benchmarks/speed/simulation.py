@@ -104,7 +104,15 @@ def print_heading(title: str) -> None:
 
 def spread(values: list[float], form: str = ",.0f") -> str:
     """The median, then the range."""
-    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+    between = f" ({min(values):{form}} to {max(values):{form}})" if len(values) > 1 else ""
+    return f"{median(values):{form}}{between}"
+
+
+def waiting_share(steps: list[dict[str, Any]]) -> float:
+    """Of the learner's time. Near 0, the learner is the limit."""
+    return float(
+        sum(step["perf/rollout_wait_s"] for step in steps) / sum(step["step_time"] for step in steps)
+    )
 
 
 def costs(results: list[Result]) -> str:
@@ -113,6 +121,7 @@ def costs(results: list[Result]) -> str:
     roles = [f"{role} {1000 * sum(r.cpu_s[role] for r in results) / groups:.2f}" for role in results[0].cpu_s]
     cores = sum(sum(r.cpu_s.values()) for r in results) / sum(r.seconds for r in results)
     return (
+        f"  The learner waited {waiting_share([step for r in results for step in r.steps]):.0%} of the time\n"
         f"  CPU ms per group: {', '.join(roles)}; {cores:.2f} cores in all\n  Bytes per token: "
         f"Redis in and out {sum(r.redis_bytes for r in results) / tokens:.1f}, "
         f"journal {sum(r.journal_bytes for r in results) / tokens:.1f}"
@@ -121,12 +130,12 @@ def costs(results: list[Result]) -> str:
 
 def command_line(description: str | None, steps: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--repeats", type=_positive, default=3, help="runs of each case, in alternation")
-    parser.add_argument("--steps", type=_positive, default=steps, help="steps that each run measures")
+    parser.add_argument("--repeats", type=positive, default=3, help="runs of each case, in alternation")
+    parser.add_argument("--steps", type=positive, default=steps, help="steps that each run measures")
     return parser
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("it must be at least 1")
     return int(text)
@@ -168,7 +177,13 @@ class _Simulation:
             if setup.queue_alone:
                 stack.enter_context(without_arithmetic())
             run = _Run(setup, self._config(setup, folder / "run", seed), folder, stack)
-            first, before = run.after_step(run.after_joining(setup.generators) + setup.warm_up)
+            warm = run.after_joining(setup.generators) + setup.warm_up
+            # A backlog that is worked off while measuring would count as speed. So it begins after a step
+            # that the learner had to wait for, unless the learner stays behind and so is the limit.
+            for step in range(warm, warm + setup.max_staleness + 1):
+                first, before = run.after_step(step)
+                if waiting_share(run.metrics()[first - 1 : first]) > 0.1:
+                    break
             last, after = run.after_step(first + steps)
             return run.result(first, last, {key: after[key] - before[key] for key in after})
 
@@ -265,7 +280,7 @@ class _Run:
         return step, counters
 
     def result(self, first: int, last: int, used: dict[str, float]) -> Result:
-        before, *steps = map(json.loads, self._read("metrics.jsonl").splitlines()[first - 1 : last])
+        before, *steps = self.metrics()[first - 1 : last]
         if dropped := [key for key in steps[-1] if key.startswith("ledger/dropped/")]:
             self._fail(f"tasks were dropped ({', '.join(dropped)})")
         return Result(
@@ -277,6 +292,9 @@ class _Run:
             redis_bytes=int(used["redis_bytes"]),
             journal_bytes=int(used["journal_bytes"]),
         )
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self._read("metrics.jsonl").split(b"\n")[:-1]]
 
     def _steps_ended(self) -> int:
         return self._read("metrics.jsonl").count(b"\n")
