@@ -40,7 +40,7 @@ BREAKS = {
         "learner/algorithms/objective.py",
         "weights * losses",
         "losses",
-        "tests/algorithms/test_losses.py::test_importance_weights",
+        "tests/algorithms/test_losses.py::test_by_enumeration_only_the_whole_sequences_weight_gives_the_exact_gradient",
     ),
     "log-probs-are-shifted-by-one": Break(
         "learner/policy/packing.py",
