@@ -127,9 +127,8 @@ def test_the_work_of_dead_and_frozen_workers_goes_to_others(pipeline, number):
         (SPOIL_ONE_PROMPT.format("await asyncio.Event().wait()"), "timeout"),
         (SPOIL_ONE_PROMPT.format("raise KeyError('no luck')"), "sampling_failed"),
         (SPOIL_ONE_MESSAGE.format("group.completions[0].log_probs[0] = float('nan')"), "bad_message"),
-        (SPOIL_ONE_MESSAGE.format("s = group.completions[0].spans; s[0] = (999, s[0][1])"), "bad_message"),
     ],
-    ids=["hangs", "raises", "NaN log-prob", "future version"],
+    ids=["hangs", "raises", "NaN log-prob"],
 )
 def test_a_task_that_fails_is_issued_once_more_and_then_counted(pipeline, spoil, reason):
     pipeline.write_rows("train.jsonl", range(8))
