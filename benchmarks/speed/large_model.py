@@ -3,12 +3,13 @@
 import argparse
 import contextlib
 import os
+import signal
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -24,12 +25,10 @@ from common.keys import Keys
 from common.messages import Group, Prompt, Settings, Task, encode
 from common.streams import GROUP
 from learner.lease import Lease
-from learner.policy.memory import keep_freed_memory
 from learner.publisher import Publisher
 from rollstream import load_config
 from tests.support.pipeline import Process
 from tests.support.redis_server import RedisServer
-from tests.support.waiting import wait_for
 
 _ROOT = Path(__file__).resolve().parents[2]
 _LAYER = [2048 * columns for columns in (1, 1, 2048, 256, 256, 2048, 5632, 5632, 5632)]
@@ -64,6 +63,7 @@ class Watch:
     def __init__(self, server: RedisServer, lease: Lease) -> None:
         self.processes = {"learner": psutil.Process(), "Redis": psutil.Process(server.process.pid)}
         self.memory: Counter[str] = Counter()
+        self.together = 0
         self.age_ms: Counter[str] = Counter()
         self._redis, self._lease, self._done = server.client, lease, threading.Event()
         self._thread = threading.Thread(target=self._run)
@@ -80,11 +80,12 @@ class Watch:
             for name, process in list(self.processes.items()):
                 with contextlib.suppress(psutil.Error):
                     memory[name] = process.memory_info().rss
-            self.memory |= Counter(memory, together=memory.total())
+            self.memory |= memory
+            self.together = max(self.together, memory.total())
             claims = self._redis.xpending_range(keys.tasks, GROUP, "-", "+", 1000)
             self.age_ms |= Counter(
                 lease=int(1000 * self._lease.seconds) - self._redis.pttl(keys.lease),
-                claim=max((claim["time_since_delivered"] for claim in claims), default=0),
+                claim=max((int(claim["time_since_delivered"]) for claim in claims), default=0),
             )
 
 
@@ -125,15 +126,18 @@ class Run:
     def dismiss(self, generator: Process) -> None:
         (claim,) = self.claims()
         self.server.client.xack(self._keys.tasks, GROUP, claim["message_id"])
-        generator.popen.terminate()
-        generator.popen.wait()
+        generator.popen.send_signal(signal.SIGTERM)
+        generator.finish(1)
 
     def publish(self) -> dict[str, float]:
         self._weights.step()
         began = time.time()
         self.publisher.publish(self.publisher.version + 1, self._weights.tensors())
         self.publisher.wait_until_read()
-        return {"began": began, **wait_for(lambda: self.publisher.check() or self.publisher.take_metrics())}
+        while not (metrics := self.publisher.take_metrics()):
+            self.publisher.check()
+            time.sleep(0.02)
+        return {"began": began, **metrics}
 
     def caught_up(self, generator: Process) -> dict[str, Any]:
         """Wait until it holds the last version."""
@@ -171,8 +175,8 @@ def time_joiners(run: Run, count: int, step_s: float) -> Iterator[tuple[str, str
     published, due = [], time.monotonic()
     while not all(each.events("version") or each.popen.poll() is not None for each in joiners):
         if time.monotonic() > due:
-            due += step_s
             published.append(run.publish()["perf/publish_s"])
+            due = time.monotonic() + step_s
         time.sleep(0.1)
     for joiner in joiners:
         run.caught_up(joiner)
@@ -189,6 +193,11 @@ def time_joiners(run: Run, count: int, step_s: float) -> Iterator[tuple[str, str
     )
 
 
+def show(rows: Iterable[tuple[str, str]]) -> None:
+    for label, value in rows:
+        print(f"| {label} | {value} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parameters", type=float, default=1e9)
@@ -202,20 +211,19 @@ def main() -> None:
     config = load_config(
         {"model": {"name": "none"}, "data": {"submitted": True}, "rewards": [{"use": "math"}]}
     )
-    print(f"{describe()}\n{parameters:,} random weights in bfloat16, and no engine or training\n")
-    keep_freed_memory()  # as a learner on a CPU does
+    print(f"{describe()}\n{parameters:,} random weights in bfloat16, and no engine or training")
+    print(f"The generators' copies are files in {tempfile.gettempdir()}; TMPDIR moves them.\n")
+    print("| | |\n|---|---|")
     with contextlib.ExitStack() as stack:
         run = Run(stack, config, Weights(parameters, arguments.changed), arguments.appendonly)
-        rows = [*time_versions(run, arguments.versions, 2 * parameters)]
-        rows += time_joiners(run, arguments.joiners, arguments.step_s)
-        rows.append(
-            ("Peak of the data in Redis", f"{run.server.client.info()['used_memory_peak'] / 1e9:.2f} GB")
-        )
-    rows += [(f"Peak memory, {name}", f"{size / 1e9:.2f} GB") for name, size in run.watch.memory.items()]
+        show(time_versions(run, arguments.versions, 2 * parameters))
+        show(time_joiners(run, arguments.joiners, arguments.step_s))
+        data = run.server.client.info()["used_memory_peak"]
+    peaks = {**run.watch.memory, "all at one moment": run.watch.together, "Redis's data alone": data}
+    show((f"Peak memory, {name}", f"{size / 1e9:.2f} GB") for name, size in peaks.items())
     limits = {"lease": config.run.lease_s, "claim": config.run.worker_timeout_s}
     ages = {name: run.watch.age_ms[name] / 1000 for name in limits}
-    rows += [(f"Longest that a {n} went unrenewed", f"{ages[n]:.1f} s of {limits[n]:g} s") for n in limits]
-    print("| | |\n|---|---|", *(f"| {label} | {value} |" for label, value in rows), sep="\n")
+    show((f"Longest that a {n} went unrenewed", f"{ages[n]:.1f} s of {limits[n]:g} s") for n in limits)
     if any(ages[name] >= limits[name] for name in limits):
         raise SystemExit("A lease or a claim expired.")
 

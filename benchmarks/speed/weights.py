@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, median
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -75,12 +76,13 @@ def measure(folder: Path, config: Config, precision: str) -> Run:
 
 
 def _heartbeats(server: RedisServer, learner: Process, workers: list[Process]) -> list[WorkerStatus]:
-    beats = []
+    beats: list[WorkerStatus] = []
+    client: Any = server.client
     while learner.popen.poll() is None:
         if failed := [worker for worker in workers if worker.popen.poll()]:
             raise SystemExit(f"A worker failed:\n{failed[0].stderr[-3000:]}")
-        for key in server.client.scan_iter("*:workers"):
-            statuses = (decode(data, WorkerStatus) for data in server.client.hvals(key))
+        for key in client.scan_iter("*:workers"):
+            statuses = (decode(data, WorkerStatus) for data in client.hvals(key))
             beats += [status for status in statuses if status.role == "generator"]
         time.sleep(0.25)
     return beats

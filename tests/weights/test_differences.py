@@ -94,6 +94,14 @@ def test_a_sparse_update_costs_a_small_part_of_the_model(step, share, ratio):
     assert sum(map(len, difference.chunks)) < weights.nbytes / ratio
 
 
+def test_a_dense_update_of_either_sign_costs_no_high_bytes():
+    generator = torch.Generator().manual_seed(0)
+    old = torch.randn(2**16, generator=generator)
+    new = old.view(torch.int32) + torch.randint(-100, 100, old.shape, generator=generator, dtype=torch.int32)
+    weights = PublishedWeights("a", 0, [("w", old)])
+    assert sum(map(len, weights.advance(1, [("w", new.view(torch.float32))]).chunks)) < weights.nbytes / 3.9
+
+
 def test_a_pin_keeps_its_bytes_while_the_weights_move_on():
     tensors = random_weights()
     weights = PublishedWeights("a", 0, tensors.items())
