@@ -32,7 +32,7 @@ def main() -> None:
         f"pauses {engine.pause_s} s for a swap. Groups are {GROUP_SIZE} × {tokens} tokens.",
         flush=True,
     )
-    setups = [balanced(count, engine, tokens, warm_up=2) for count in [1, *arguments.generators]]
+    setups = [balanced(count, engine, tokens, warm_up=3) for count in [1, *arguments.generators]]
     found = alternate(setups, arguments)
     for setup, results in zip(setups, found, strict=True):
         count, rates = setup.generators, [result.tokens_per_s for result in results]

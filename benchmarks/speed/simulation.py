@@ -46,7 +46,10 @@ from benchmarks.speed.stand_ins import (
 from common.config import Config
 from common.connection import Connection
 from common.logs import configure_logs
+from common.messages import Scored
+from learner.ledger import Ledger
 from learner.main import learn
+from learner.records import progress_metrics
 from rollstream.children import end_with_parent
 from rollstream.private_redis import server_command
 
@@ -108,20 +111,15 @@ def spread(values: list[float], form: str = ",.0f") -> str:
     return f"{median(values):{form}}{between}"
 
 
-def waiting_share(steps: list[dict[str, Any]]) -> float:
-    """Of the learner's time. Near 0, the learner is the limit."""
-    return float(
-        sum(step["perf/rollout_wait_s"] for step in steps) / sum(step["step_time"] for step in steps)
-    )
-
-
 def costs(results: list[Result]) -> str:
     """CPU time and bytes for each trained group, with all idle polling counted in."""
     groups, tokens = sum(r.groups for r in results), sum(r.tokens for r in results)
     roles = [f"{role} {1000 * sum(r.cpu_s[role] for r in results) / groups:.2f}" for role in results[0].cpu_s]
     cores = sum(sum(r.cpu_s.values()) for r in results) / sum(r.seconds for r in results)
+    steps = [step for result in results for step in result.steps]
+    waited = sum(step["perf/rollout_wait_s"] for step in steps) / sum(step["step_time"] for step in steps)
     return (
-        f"  The learner waited {waiting_share([step for r in results for step in r.steps]):.0%} of the time\n"
+        f"  The learner waited {waited:.0%} of the time\n"
         f"  CPU ms per group: {', '.join(roles)}; {cores:.2f} cores in all\n  Bytes per token: "
         f"Redis in and out {sum(r.redis_bytes for r in results) / tokens:.1f}, "
         f"journal {sum(r.journal_bytes for r in results) / tokens:.1f}"
@@ -182,7 +180,7 @@ class _Simulation:
             # that the learner had to wait for, unless the learner stays behind and so is the limit.
             for step in range(warm, warm + setup.max_staleness + 1):
                 first, before = run.after_step(step)
-                if waiting_share(run.metrics()[first - 1 : first]) > 0.1:
+                if first > 1 and run.metrics()[first - 2]["backlog"] < setup.groups_per_step:
                     break
             last, after = run.after_step(first + steps)
             return run.result(first, last, {key: after[key] - before[key] for key in after})
@@ -306,7 +304,14 @@ class _Run:
 
 def _learn(setup: Setup, config: Config, url: str) -> None:
     policy = functools.partial(SleepingPolicy, tokens_per_s=setup.learner_tokens_per_s)
-    with mock.patch("learner.trainer.Policy", policy):
+
+    def with_backlog(ledger: Ledger, batch: list[Scored]) -> dict[str, float]:
+        return progress_metrics(ledger, batch) | {"backlog": len(ledger.ready) - len(batch)}
+
+    with (
+        mock.patch("learner.trainer.Policy", policy),
+        mock.patch("learner.loop.progress_metrics", with_backlog),
+    ):
         learn(config, Connection(url))
 
 
