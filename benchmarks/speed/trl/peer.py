@@ -87,9 +87,11 @@ def train(config: Config, kind: str, options: dict[str, Any]) -> None:
         "disable_tqdm": True,
     } | options
     rows = [row | {"prompt": as_chat(row["prompt"])} for row in read_rows(config.data.train[0].path)]
+    tokenizer = AutoTokenizer.from_pretrained(config.model.name, padding_side="left")
     parts = {
+        "processing_class": tokenizer,
         "model": config.model.name,
-        "reward_funcs": [math, Finished(AutoTokenizer.from_pretrained(config.model.name).eos_token_id)],
+        "reward_funcs": [math, Finished(tokenizer.eos_token_id)],
         "train_dataset": Dataset.from_list(rows),
     }
     if kind == "async":

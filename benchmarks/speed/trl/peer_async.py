@@ -17,9 +17,11 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from trl.chat_template_utils import qwen3_template
 from trl.experimental.async_grpo import AsyncGRPOConfig, AsyncGRPOTrainer, async_grpo_trainer, packing
 
 from rollstream import Config
+from tests.support.waiting import wait_for
 
 _PATIENCE_S = 1800
 # As Rollstream starts vLLM on a CPU, and with the routes that TRL needs.
@@ -70,6 +72,11 @@ class _ThroughFiles:
         self._server.post("/collective_rpc", json=reload).raise_for_status()
         self._server.post("/resume").raise_for_status()
 
+    def is_ready(self) -> bool:
+        with contextlib.suppress(httpx.TransportError):
+            return self._server.get("/health").is_success
+        return False
+
     def _nothing(self) -> None:
         pass
 
@@ -82,13 +89,16 @@ def trainer_on_vllm(
 ) -> Iterator[AsyncGRPOTrainer]:
     packing._flash_attn = lambda: SimpleNamespace(flash_attn_varlen_func=_attention)
     async_grpo_trainer.get_peak_flops_per_device = lambda *_: None  # it asks CUDA for the card's name
+    parts["processing_class"].response_template = qwen3_template  # it knows none for SmolLM2, which is alike
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url, context = f"http://127.0.0.1:{port}", config.data.max_prompt_tokens + config.sampling.max_new_tokens
     command = [
-        *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", config.model.name),
+        *(sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry", "--model", config.model.name),
         *("--host", "127.0.0.1", "--port", str(port), "--dtype", dtype, "--max-model-len", str(context)),
         *("--logprobs-mode", "processed_logprobs", "--enforce-eager", "--block-size", "32"),
+        # TRL seeds each request, and on a CPU vLLM crashes when it has to cut a seeded prompt in two.
+        *("--no-enable-chunked-prefill", "--max-num-batched-tokens", "8192"),
     ]
     server = subprocess.Popen(command, env=_SERVER_ENVIRONMENT | os.environ)
     try:
@@ -103,7 +113,9 @@ def trainer_on_vllm(
             )
             transfer = _ThroughFiles(url, Path(folder), dtype)
             trainer = AsyncGRPOTrainer(args=arguments, weight_transfer=transfer, **parts)
-            trainer.vllm_client.wait_for_server_ready(0.1)
+            wait_for(lambda: server.poll() is not None or transfer.is_ready(), "vLLM's server", _PATIENCE_S)
+            if server.poll() is not None:
+                raise RuntimeError("vLLM's server did not start")
             yield trainer
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
