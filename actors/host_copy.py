@@ -141,11 +141,13 @@ class HostCopy:
                 return
 
     def _load_snapshot(self, dead_end: str) -> Announcement:
-        wrong = 0
+        wrong, tensors = 0, None
         while wrong < _MAX_WRONG_SNAPSHOTS:
             snapshot = self._snapshots.ask(dead_end)
-            self._file = None  # frees the old file's space first
-            self._file = WeightsFile(self._path, snapshot.tensors, self._lora)
+            # Making a large file can outlast the learner's patience, so a second try must not repeat it.
+            if self._file is None or snapshot.tensors != tensors:
+                self._file, tensors = None, snapshot.tensors  # frees the old file's space first
+                self._file = WeightsFile(self._path, tensors, self._lora)
             if not self._snapshots.read(snapshot, self._file.arrays):
                 continue
             self._metrics["snapshots"] += 1

@@ -67,7 +67,8 @@ class PublishedWeights:
         self._arrays: list[Bits] = []
         for name, tensor in tensors:
             self.specs.append(_spec(name, tensor))
-            self._arrays.append(_bits(tensor).to("cpu", copy=True).numpy())
+            # Unlike torch's aligned copies, numpy's fit the holes that the tensors before them left.
+            self._arrays.append(_bits(tensor).cpu().numpy().copy())
         self._index = {spec.name: index for index, spec in enumerate(self.specs)}
         if len(self._index) != len(self.specs):
             raise RunError("Two of the tensors to publish have the same name.")

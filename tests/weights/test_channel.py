@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 
+from actors.weights_file import WeightsFile
 from common.connection import Superseded
 from common.errors import RunError
 from common.weights.store import RedisStore
@@ -153,6 +154,22 @@ def test_a_snapshot_too_slow_for_the_history_starts_again(rig, monkeypatch):
     go.set()
     assert result.result()
     rig.assert_current(reader)
+
+
+def test_a_joiner_that_is_given_up_on_while_it_makes_its_file_makes_it_only_once(rig, monkeypatch):
+    made = []
+
+    def slowly(*arguments):
+        if not made:
+            wait_for(lambda: not rig.redis.exists(rig.keys.weights("pinned")), "the learner to give up")
+            rig.step()
+        made.append(WeightsFile(*arguments))
+        return made[-1]
+
+    monkeypatch.setattr("actors.host_copy.WeightsFile", slowly)
+    rig.start(random_weights(), timeout_s=1)
+    rig.assert_current(rig.joined())
+    assert len(made) == 1
 
 
 def test_a_dead_reader_is_abandoned(rig):
