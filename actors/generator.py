@@ -72,8 +72,10 @@ class Generator:
             await self._member.consume(self._room, self._sample_group)
 
     def _room(self) -> int:
+        # A group's short completions end long before its longest, and others can take their places.
+        running = self._completions - (0 if self._episodes else self._engine.finished)
+        wanted = running + self._config.sampling.group_size
         # One task per read, so that generators with room take turns.
-        wanted = self._completions + self._config.sampling.group_size
         return int(self._member.busy == 0 or wanted <= self._capacity)
 
     async def _follow_weights(self) -> None:

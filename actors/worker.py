@@ -52,17 +52,14 @@ class Member:
     async def consume(
         self, room: Callable[[], int], handle: Callable[[Claim, Group], Coroutine[Any, Any, None]]
     ) -> None:
-        """Handle groups side by side, as many as there is room for, until it is time to leave.
-
-        Where there is no room, it asks again as soon as a group is done.
-        """
+        """Handle groups side by side, as many as there is room for, until it is time to leave."""
         self.status["ready"] = True
         log.info("ready", run=self.keys.name)
         async with asyncio.TaskGroup() as jobs:
             while not self.leaving.is_set():
                 self.last_turn = time.monotonic()
                 if (count := room()) < 1:
-                    await asyncio.wait(self._jobs, timeout=1, return_when=asyncio.FIRST_COMPLETED)
+                    await asyncio.wait(self._jobs, timeout=0.1, return_when=asyncio.FIRST_COMPLETED)
                     continue
                 for claim in await asyncio.to_thread(self._consumer.take, count):
                     if group := await self._open(claim):

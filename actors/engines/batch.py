@@ -34,6 +34,8 @@ class Batch:
     ) -> None:
         self.version = version
         self.waiting: deque[Request] = deque()
+        self.finished = 0
+        """Completions that have left the batch before the rest of their request. Any thread may read it."""
         self._decoder = decoder
         self._random = random
         self._stop_ids = stop_ids
@@ -62,6 +64,7 @@ class Batch:
             self._answer(request)
         self.waiting.clear()
         self._rows.clear()
+        self.finished = 0
 
     def _recompute(self) -> None:
         self._decoder.clear()
@@ -106,6 +109,8 @@ class Batch:
                 if slot < len(self._rows):
                     self._rows[slot] = last
                     self._decoder.move(len(self._rows), slot, _cached(last))
+        requests = {request for request, _ in self._rows}
+        self.finished = sum(len(request.drafts) for request in requests) - len(self._rows)
 
     def _finished(self, request: Request, draft: Draft) -> bool:
         return draft.finish_reason(self._stop_ids, request.limit) != "abort"

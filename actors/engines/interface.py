@@ -27,6 +27,10 @@ class Engine(Protocol):
     capacity: int
     """Completions that it should be given at once."""
 
+    @property
+    def finished(self) -> int:
+        """Completions that have ended and wait for the others of their call. They use no capacity."""
+
     async def sample(
         self, prompt: TokenIds, n: int, max_new_tokens: int, temperature: float
     ) -> list[Completion]:

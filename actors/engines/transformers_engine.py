@@ -59,6 +59,10 @@ class TransformersEngine:
         self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
         self._thread.start()
 
+    @property
+    def finished(self) -> int:
+        return self._batch.finished
+
     async def sample(
         self, prompt: TokenIds, n: int, max_new_tokens: int, temperature: float
     ) -> list[Completion]:

@@ -40,6 +40,7 @@ class _Stream:
     has_tokens: bool = False
     start_again: bool = False
     interrupted: bool = False
+    finished: bool = False
 
 
 class VllmEngine:
@@ -58,6 +59,10 @@ class VllmEngine:
         # Held to submit and to swap, so a request's cache salt names the weights loaded at that moment.
         self._gate = asyncio.Lock()
         self._watchdog = Watchdog("vLLM", lambda: process.llm.errored)
+
+    @property
+    def finished(self) -> int:
+        return sum(stream.finished for stream in self._streams)
 
     async def sample(
         self, prompt: TokenIds, n: int, max_new_tokens: int, temperature: float
@@ -134,6 +139,7 @@ class VllmEngine:
                 ended = _draft(output).finish_reason(parameters.stop_token_ids, parameters.max_tokens)
                 if ended == "abort" and not stream.interrupted:
                     raise ValueError(f"vLLM ended a completion early: {output.outputs[0].finish_reason}")
+                stream.finished = True
                 return output
 
     async def _swap(self, version: int) -> None:

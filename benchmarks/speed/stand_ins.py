@@ -63,7 +63,12 @@ class SleepingEngine:
         """A heap, by the position at which each completion ends."""
         self._swaps = [(0.0, start.version)]
         self._order = itertools.count()
+        self._taken = 0
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def finished(self) -> int:
+        return self._taken - len(self._running)
 
     async def sample(
         self, prompt: TokenIds, n: int, max_new_tokens: int, temperature: float
@@ -76,7 +81,9 @@ class SleepingEngine:
         for length, end in zip(lengths, ends, strict=True):
             heapq.heappush(self._running, (began + length, next(self._order), end))
         self._advance()
+        self._taken += n
         await asyncio.wait(ends)
+        self._taken -= n
         swaps = [(max(0, int(position - began)), version) for position, version in self._swaps[first_swap:]]
         return [self._completion(length, length == max_new_tokens, swaps) for length in lengths]
 

@@ -71,6 +71,20 @@ def test_requests_of_mixed_lengths_and_temperatures_share_the_engine(bench):
         assert max(bench.gap(prompt, completion, temperature) for completion in group) < CLOSE
 
 
+def test_completions_that_end_before_their_group_are_counted_until_it_returns(bench):
+    async def counts():
+        task, seen = asyncio.ensure_future(bench.engine.sample(prompt_of(9), 32, 250, 1.0)), set()
+        while not task.done():
+            seen.add(bench.engine.finished)
+            await asyncio.wait([task], timeout=0.001)
+        await bench.engine.sample(prompt_of(3), 1, 1, 1.0)
+        return seen
+
+    seen = bench.run(counts())
+    assert any(0 < count < 32 for count in seen) and max(seen) <= 32
+    assert bench.engine.finished == 0
+
+
 def test_endings_are_scored_as_the_model_would_beside_sampling_and_after_a_swap(bench):
     prompt = prompt_of(70)
     endings = [np.array(ids, np.int32) for ids in ([5, 6, 7, 1], [5, 6, 8], [9], [5], prompt_of(30, 1))]
