@@ -1,7 +1,6 @@
 """The generator: tasks and weights in, rollouts out."""
 
 import asyncio
-import time
 import traceback
 
 import numpy as np
@@ -83,9 +82,7 @@ class Generator:
         while not member.leaving.is_set():
             if await asyncio.to_thread(self._weights.catch_up):
                 assert self._weights.version is not None
-                began = time.monotonic()
-                await self._engine.swap(self._weights.version)
-                member.totals["paused_s"] += time.monotonic() - began
+                member.totals["paused_s"] += await self._engine.swap(self._weights.version)
                 member.totals["swaps"] += 1
                 for name, amount in self._weights.take_metrics().items():
                     member.totals[name] += amount

@@ -48,6 +48,7 @@ class Member:
         streams = [keys.tasks, keys.evaluation_tasks] if role == "generator" else [keys.rollouts]
         self._consumer = Consumer(connection, keys, streams, self.name, self._timeout_s)
         self._jobs: set[asyncio.Task[None]] = set()
+        self._waiting_since: float | None = None
 
     async def consume(
         self, room: Callable[[], int], handle: Callable[[Claim, Group], Coroutine[Any, Any, None]]
@@ -55,6 +56,7 @@ class Member:
         """Handle groups side by side, as many as there is room for, until it is time to leave."""
         self.status["ready"] = True
         log.info("ready", run=self.keys.name)
+        self._count_waiting()
         async with asyncio.TaskGroup() as jobs:
             while not self.leaving.is_set():
                 self.last_turn = time.monotonic()
@@ -65,12 +67,23 @@ class Member:
                     if group := await self._open(claim):
                         job = jobs.create_task(handle(claim, group))
                         self._jobs.add(job)
-                        job.add_done_callback(self._jobs.discard)
+                        job.add_done_callback(self._forget)
+                        self._count_waiting()
                 await asyncio.sleep(0)  # lets the new jobs begin, so that `room` counts them
 
     @property
     def busy(self) -> int:
         return len(self._jobs)
+
+    def _forget(self, job: asyncio.Task[None]) -> None:
+        self._jobs.discard(job)
+        self._count_waiting()
+
+    def _count_waiting(self) -> None:
+        """Adds the time without work so far. Called whenever the worker may have gained or lost some."""
+        now = time.monotonic()
+        self.totals["waiting_s"] += now - (self._waiting_since or now)
+        self._waiting_since = now if self.status.get("ready") and not self._jobs else None
 
     async def _open(self, claim: Claim) -> Group | None:
         if claim.deliveries > MAX_DELIVERIES:
@@ -102,6 +115,7 @@ class Member:
             beat = 0
             while not working.done():
                 beat += 1
+                self._count_waiting()
                 await asyncio.to_thread(self._heartbeat, self._status(beat))
                 await asyncio.wait([working], timeout=min(self._timeout_s / 4, 1))
         await asyncio.to_thread(self.connection.call, lambda r: r.hdel(self.keys.workers, self.name))

@@ -25,6 +25,7 @@ from learner.records import (
     timing_metrics,
     utilisation_metrics,
 )
+from learner.roster import Roster
 from learner.run_folder import RunFolder
 from learner.state import State, Stopped
 from learner.trainer import Trainer
@@ -51,6 +52,7 @@ class Loop:
     publisher: Publisher
     evaluator: Evaluator
     problems: Problems
+    roster: Roster
     monitor: Monitor
     _checkpointed: float = field(default_factory=time.monotonic)
     _last_step: float = 0
@@ -131,6 +133,7 @@ class Loop:
             **timing_metrics(timings, waited_s, step_s, completion_tokens(batch)),
             **utilisation_metrics(timings, step_s, policy.matmul_rate),
             **self.publisher.take_metrics(),
+            **self.roster.metrics(),
             "epoch": self.data.epoch,
             "skipped_updates": ledger.skipped_updates + result.skipped_updates,
         } | {"step": ledger.version + 1, "time": time.time()}

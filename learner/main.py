@@ -119,6 +119,7 @@ class _Learner:
             publisher=self.publisher,
             evaluator=Evaluator(config, self.held_out, state, trainer, self.folder),
             problems=self.problems,
+            roster=self.roster,
             monitor=self.monitor,
         )
 

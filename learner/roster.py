@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import redis
@@ -31,6 +32,10 @@ class Seen:
     """When it fell behind the learner, if it has not changed its version since."""
 
 
+def _share(rates: list[dict[str, float]], name: str) -> float:
+    return min(fmean(each.get(name, 0) for each in rates), 1)  # a beat may be seen a little late
+
+
 class Roster:
     def __init__(self, lease: Lease, timeout_s: float) -> None:
         self._lease, self._timeout_s = lease, timeout_s
@@ -40,6 +45,21 @@ class Roster:
 
     def workers(self, role: str | None = None) -> dict[str, Seen]:
         return {name: seen for name, seen in self._seen.items() if role in (None, seen.status.role)}
+
+    def metrics(self) -> dict[str, float]:
+        """Where the workers' seconds went lately, as shares of their time."""
+        generators, rewards = (
+            [seen.rates for seen in self.workers(role).values() if seen.status.ready and seen.rates]
+            for role in ("generator", "reward")
+        )
+        metrics = {}
+        if generators:
+            metrics["perf/generator_tokens_per_s"] = sum(rates.get("tokens", 0) for rates in generators)
+            metrics["perf/generator_waiting_ratio"] = _share(generators, "waiting_s")
+            metrics["perf/generator_paused_ratio"] = _share(generators, "paused_s")
+        if rewards:
+            metrics["perf/reward_waiting_ratio"] = _share(rewards, "waiting_s")
+        return metrics
 
     def stuck_generators(self, version: int, seconds: float) -> list[WorkerStatus]:
         """Those that have sat on one version, older than this one, for so long."""

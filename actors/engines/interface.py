@@ -46,10 +46,11 @@ class Engine(Protocol):
         It fails as `sample` does. After `interrupt`, an ending may come back empty, with `abort`.
         """
 
-    async def swap(self, version: int) -> None:
+    async def swap(self, version: int) -> float:
         """Load the folder's weights between two tokens. Running completions go on, under the new label.
 
         Requests that begin later share no cache with older weights. A failed load raises `RunError`.
+        Returns the seconds for which sampling stood still.
         """
 
     async def interrupt(self) -> None:

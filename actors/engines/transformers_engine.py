@@ -3,6 +3,7 @@
 import asyncio
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -79,22 +80,24 @@ class TransformersEngine:
         )
         return [scored(ending, log_probs, version) for ending, log_probs in zip(endings, found, strict=True)]
 
-    async def swap(self, version: int) -> None:
+    async def swap(self, version: int) -> float:
         try:
             weights = await asyncio.to_thread(read_weights, self._start, self._model)
             packed = await asyncio.to_thread(self._linears.pack, weights)
         except Exception as error:
             raise RunError(f"cannot load the weights of version {version}: {error}") from error
 
-        def load() -> None:
+        def load() -> float:
+            began = time.monotonic()
             for tensor, value in weights:
                 tensor.copy_(value)
             self._linears.use(packed)
             self._batch.version = version
             if self._start.settings.config.generator.recompute_cache:
                 self._batch.forget_cache()
+            return time.monotonic() - began
 
-        await self._between_tokens(load)
+        return await self._between_tokens(load)
 
     async def interrupt(self) -> None:
         await self._between_tokens(self._batch.interrupt)

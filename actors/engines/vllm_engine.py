@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -82,7 +83,7 @@ class VllmEngine:
         outputs = await self._outputs_of(prompts, _parameters(1, 1.0, [], prompt_logprobs=0))
         return [_scored(ending, output) for ending, output in zip(endings, outputs, strict=True)]
 
-    async def swap(self, version: int) -> None:
+    async def swap(self, version: int) -> float:
         try:
             # vLLM only warns of a missing tensor, and fills part of a missing layer with rubbish.
             if changed := self._read_layout() ^ self._layout:
@@ -90,7 +91,8 @@ class VllmEngine:
         except (OSError, ValueError, SafetensorError) as error:
             raise RunError(f"cannot load the weights of version {version}: {error}") from error
         # Shielded, because half a swap would leave the engine paused.
-        await asyncio.shield(self._watch([self._swap(version)]))
+        (paused_s,) = await asyncio.shield(self._watch([self._swap(version)]))
+        return paused_s
 
     async def interrupt(self) -> None:
         streams = list(self._streams)
@@ -142,12 +144,13 @@ class VllmEngine:
                 stream.finished = True
                 return output
 
-    async def _swap(self, version: int) -> None:
+    async def _swap(self, version: int) -> float:
         recompute = self._settings.config.generator.recompute_cache
         async with self._gate:
             self._watchdog.note_progress()  # open requests give a swap its whole time
             try:
                 await self._llm.pause_generation(mode="keep", clear_cache=recompute)
+                began = time.monotonic()  # until now it was finishing a token
                 await self._llm.collective_rpc("load_rollstream_weights", args=(str(self._weights),))
                 await self._llm.update_weight_version(str(version))
                 self._version = version
@@ -162,6 +165,7 @@ class VllmEngine:
                 self._watchdog.fail(reason := f"cannot load the weights of version {version}: {error}")
                 raise RunError(reason) from error
             self._watchdog.note_progress()
+            return time.monotonic() - began
 
     async def _abort(self, streams: list[_Stream]) -> None:
         ids = [stream.request_id for stream in streams if stream.request_id is not None]

@@ -1,4 +1,4 @@
-"""The hardware that a figure was measured on. It imports no torch, which the simulations do without."""
+"""The hardware that a figure was measured on."""
 
 import platform
 import re

@@ -87,12 +87,13 @@ class SleepingEngine:
         swaps = [(max(0, int(position - began)), version) for position, version in self._swaps[first_swap:]]
         return [self._completion(length, length == max_new_tokens, swaps) for length in lengths]
 
-    async def swap(self, version: int) -> None:
+    async def swap(self, version: int) -> float:
         self._advance()
         self._swaps.append((self._position, version))
         self._clock += self._model.pause_s
         self._advance()
         await asyncio.sleep(self._model.pause_s)
+        return self._model.pause_s
 
     async def score(self, prompt: TokenIds, endings: list[TokenIds]) -> list[Completion]:
         raise NotImplementedError("the simulation has no episodes")

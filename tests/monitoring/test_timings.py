@@ -36,3 +36,34 @@ def test_measuring_the_device_draws_none_of_the_runs_random_numbers():
     before = torch.get_rng_state()
     assert matmul_rate(torch.device("cpu"), torch.float32) > 0
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_workers_say_where_their_seconds_go(pipeline):
+    (hold := pipeline.folder / "hold-0").touch()
+    pipeline.configure(
+        rewards=[{"use": "rewards.py:held"}], data={"shuffle": False}, algorithm={"max_staleness": 0}
+    )
+    pipeline.reward_worker(), pipeline.generator()
+    learner = pipeline.learner("learner.steps=2")
+
+    def waited(role):
+        return sum(
+            w["totals"]["waiting_s"] for w in pipeline.status().get("workers", []) if w["role"] == role
+        )
+
+    def only_the_held_group_is_left():
+        workers = pipeline.status().get("workers", [])
+        seen = {worker["role"]: (worker["busy"], worker["totals"].get("groups")) for worker in workers}
+        return seen == {"generator": (0, 4), "reward": (1, 3)}
+
+    learner.wait_for(only_the_held_group_is_left)
+    before = waited("generator"), waited("reward")
+    learner.wait_for(lambda: waited("generator") > before[0] + 2)
+    assert waited("reward") == before[1]
+    hold.unlink()
+    learner.finish()
+    first = pipeline.metrics()[0]
+    assert first["perf/generator_tokens_per_s"] > 0
+    assert 0 < first["perf/generator_waiting_ratio"] <= 1
+    assert first["perf/generator_paused_ratio"] == 0
+    assert 0 <= first["perf/reward_waiting_ratio"] < 1
