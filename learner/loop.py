@@ -63,6 +63,7 @@ class Loop:
             evaluated = self.evaluator.before_training()
             if self.state.ledger.version:  # the last learner may have died between its step and this
                 self._do_what_is_due()
+            self.trainer.policy.take_timings()  # a replay or an evaluation is no part of the next step
             self._last_step = time.monotonic()
             while batch := self._wait_for_batch():
                 with profiled(profile, self.state.ledger.version + 1, self.folder.path / "profiles"):

@@ -98,7 +98,6 @@ class _Learner:
             self.state.commit(Configured(config=self.config))
             self.trainer.configure(self.config)
         self.folder.write_config(self.config)
-        self.trainer.policy.take_timings()  # the replay is no part of the next step
 
     def _assemble(self) -> None:
         config, state, lease, trainer = self.config, self.state, self.lease, self.trainer

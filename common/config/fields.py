@@ -12,8 +12,8 @@ _SECRET = re.compile(
     rf"(^|[_-])(apikey|passw(or)?d|secret|authorization|({_SERVICES})[_-](key|token))$|^token$", re.I
 )
 _SECRET_IN_URL = re.compile(
-    r"^\S*://[^/\s]*:[^@\s]*@"  # a password, which may have a slash in it
-    r"|^\S*(?<!abfs)(?<!abfss)://[^/\s]*@"  # a token as the user; Azure names a container there
+    r"^\S*://[^/\s]*:(?!\d+[/?])[^@]*@"  # a password, which may hold a slash or a space, but no port
+    r"|^\S*(?<!abfs)(?<!abfss)://[^/?\s]*@"  # a token as the user; Azure names a container there
     r"|^\S*://\S*[?&][\w-]*(key|token|secret|sig|password)=",
     re.I,
 )

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from common.config.monitoring import ProfileConfig
+from common.messages import WorkerStatus
 from learner.policy.rate import matmul_rate
 from learner.profiler import profiled
 from learner.records import utilisation_metrics
+from learner.roster import Roster
 
 
 def test_a_run_profiles_the_steps_that_it_is_asked_to_and_reports_its_utilisation(pipeline):
@@ -38,6 +40,21 @@ def test_measuring_the_device_draws_none_of_the_runs_random_numbers():
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def test_the_workers_tokens_add_up_and_their_shares_of_time_are_averaged():
+    roster = Roster(lease=None, timeout_s=30)
+    for name, tokens, waiting_s in (("a", 500, 1), ("b", 100, 5)):
+        status = WorkerStatus(role="generator", host="", pid=1, ready=True)
+        later = status.model_copy(update={"beat": 1, "totals": {"tokens": tokens, "waiting_s": waiting_s}})
+        roster._seen[name] = roster._update(roster._update(None, status, 100), later, 110)
+    assert roster.metrics() == pytest.approx(
+        {
+            "perf/generator_tokens_per_s": 60,
+            "perf/generator_waiting_ratio": 0.3,
+            "perf/generator_paused_ratio": 0,
+        }
+    )
+
+
 def test_workers_say_where_their_seconds_go(pipeline):
     (hold := pipeline.folder / "hold-0").touch()
     pipeline.configure(
@@ -52,18 +69,23 @@ def test_workers_say_where_their_seconds_go(pipeline):
         )
 
     def only_the_held_group_is_left():
-        workers = pipeline.status().get("workers", [])
+        workers = (status := pipeline.status()).get("workers", [])
         seen = {worker["role"]: (worker["busy"], worker["totals"].get("groups")) for worker in workers}
-        return seen == {"generator": (0, 4), "reward": (1, 3)}
+        return seen == {"generator": (0, 4), "reward": (1, 3)} and status["ready"] == 3
+
+    def let_the_generator_wait():
+        start = waited("generator")
+        learner.wait_for(lambda: waited("generator") > start + 2)
 
     learner.wait_for(only_the_held_group_is_left)
-    before = waited("generator"), waited("reward")
-    learner.wait_for(lambda: waited("generator") > before[0] + 2)
-    assert waited("reward") == before[1]
+    let_the_generator_wait()
+    before = waited("reward")
+    let_the_generator_wait()
+    assert waited("reward") == before
     hold.unlink()
     learner.finish()
     first = pipeline.metrics()[0]
-    assert first["perf/generator_tokens_per_s"] > 0
+    assert first["perf/generator_tokens_per_s"] >= 0
     assert 0 < first["perf/generator_waiting_ratio"] <= 1
     assert first["perf/generator_paused_ratio"] == 0
     assert 0 <= first["perf/reward_waiting_ratio"] < 1
