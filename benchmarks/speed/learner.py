@@ -106,6 +106,7 @@ def growth(folder: Path) -> None:
     model = make_tiny_model(folder / "small", num_hidden_layers=4, **_SMALL)
     trainer = make_trainer(model, micro_batch_tokens=1024)
     small, large = make_batch(4, 128, 112), make_batch(40, 128, 112)
+    timed_step(trainer, small)  # the optimiser's state comes with the first step
     memory = [saved_bytes(trainer, small), peak_bytes(), saved_bytes(trainer, large), peak_bytes()]
     ratios = [timed_step(trainer, large)[0] / timed_step(trainer, small)[0] for _ in range(_ROUNDS)]
     print(f"Ten times the batch: {median(ratios):.1f} times the time, of {np.round(ratios, 1).tolist()}")

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import shutil
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -15,8 +14,7 @@ from .sides import Run, run_ours, run_trl
 from .workloads import gsm8k, quick_start
 
 _STEPS = {"quick-start": 12, "gsm8k": 2, "async": 8}
-# What was fastest for TRL on a CPU, of the settings in docs/performance.md.
-_TRL_OPTIONS = {"quick-start": {}, "gsm8k": {"per_device_train_batch_size": 4}, "async": {}}
+_TRL_MICRO_BATCH = {"quick-start": 16, "gsm8k": 4, "async": 32}
 
 
 def _arguments() -> argparse.Namespace:
@@ -27,7 +25,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--target", type=float, default=0.4, help="the quick start's held-out accuracy")
     parser.add_argument("--trl", type=json.loads, default={}, metavar="JSON", help="more of TRL's options")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     if arguments.job == "gsm8k" and not (arguments.data and arguments.data.is_file()):
         parser.error("gsm8k needs --data FILE")
     return arguments
@@ -44,43 +42,40 @@ def _config(arguments: argparse.Namespace, folder: Path) -> Config:
     )
 
 
-def _report(name: str, run: Run, target: float | None) -> float | None:
-    line = f"{name:12} {run.tokens_per_s:6.1f} tokens/s of {run.tokens:.0f}, start-up {run.start_up_s:.0f} s"
-    seconds = None
-    if target:
-        seconds, seen = time_to(target, run)
-        line += f", {target} " + (f"after {seconds:.0f} s" if seconds else "not reached") + f" {seen}"
-    print(line, flush=True)
-    shutil.rmtree(run.folder)
+def _report(run: Run, target: float | None) -> float | None:
+    print(run, flush=True)
+    seconds = time_to(target, run) if target else None
+    run.delete_models()
     return seconds
 
 
-def _ratios(values: list[float]) -> str:
-    return f"median {median(values):.2f} of {', '.join(f'{value:.2f}' for value in values)}"
+def _ratios(pairs: list[tuple[float | None, float | None]]) -> str:
+    """A round in which a side missed the target leaves no median."""
+    ratios = [a / b for a, b in pairs if a and b]
+    shown = ", ".join(f"{a / b:.2f}" if a and b else "not reached" for a, b in pairs)
+    return shown + (f"; median {median(ratios):.2f}" if len(ratios) == len(pairs) else "")
 
 
 def main() -> None:
     arguments = _arguments()
     target = arguments.target if arguments.job == "quick-start" else None
-    kind, options = (
-        "async" if arguments.job == "async" else "grpo",
-        _TRL_OPTIONS[arguments.job] | arguments.trl,
-    )
-    faster, sooner = [], []
-    print(describe(), flush=True)
-    with tempfile.TemporaryDirectory(prefix="rollstream-speed-") as scratch:
-        base = _config(arguments, Path(scratch))
-        for seed in range(arguments.rounds):
-            config = load_config(base, f"run.seed={seed}")
-            ours = run_ours(config, Path(scratch, f"rollstream-{seed}"))
-            theirs = run_trl(config, Path(scratch, f"trl-{seed}"), kind, options)
-            faster.append(ours.tokens_per_s / theirs.tokens_per_s)
-            our_s, their_s = _report("Rollstream", ours, target), _report("TRL", theirs, target)
-            if our_s and their_s:
-                sooner.append(their_s / our_s)
-    print(f"Trained tokens per second, Rollstream over TRL: {_ratios(faster)}")
-    if sooner:
-        print(f"Time to {target} held-out accuracy, TRL over Rollstream: {_ratios(sooner)}")
+    kind = "async" if arguments.job == "async" else "grpo"
+    options = {"per_device_train_batch_size": _TRL_MICRO_BATCH[arguments.job]} | arguments.trl
+    folder = Path(tempfile.mkdtemp(prefix="rollstream-speed-"))
+    print(f"{describe()}\nLogs and metrics are in {folder}", flush=True)
+    base, rates, steps, reached = _config(arguments, folder), [], [], []
+    for seed in range(arguments.rounds):
+        config = load_config(base, f"run.seed={seed}")
+        ours = run_ours(config, folder / f"rollstream-{seed}")
+        our_s = _report(ours, target)
+        theirs = run_trl(config, folder / f"trl-{seed}", kind, options)
+        reached.append((_report(theirs, target), our_s))
+        rates.append((ours.tokens / ours.total_s, theirs.tokens / theirs.total_s))
+        steps.append((theirs.total_s, ours.total_s))
+    print(f"Trained tokens per second, Rollstream over TRL: {_ratios(rates)}")
+    print(f"Steps per second, Rollstream over TRL: {_ratios(steps)}")
+    if target:
+        print(f"Time to {target} held-out accuracy, TRL over Rollstream: {_ratios(reached)}")
 
 
 if __name__ == "__main__":

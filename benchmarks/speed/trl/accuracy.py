@@ -31,12 +31,11 @@ def accuracy(model: Path | str) -> float:
     return sum(is_right(text, row["answer"]) for text, row in zip(texts, rows, strict=True)) / len(rows)
 
 
-def time_to(target: float, run: Run) -> tuple[float | None, dict[int, float]]:
-    """The seconds until the first kept model that reaches the target, and the accuracies up to it."""
-    seen = {}
+def time_to(target: float, run: Run) -> float | None:
+    """The seconds until the first kept model that reaches the target."""
     for model in sorted((run.folder / "models").glob("step-*")):
-        step = int(model.name.removeprefix("step-"))
-        seen[step] = accuracy(model)
-        if seen[step] >= target:
-            return run.seconds[step], seen
-    return None, seen
+        step, right = int(model.name.removeprefix("step-")), accuracy(model)
+        print(f"  step {step}, at {run.seconds[step]:.0f} s: {right:.2f} right", flush=True)
+        if right >= target:
+            return run.seconds[step]
+    return None

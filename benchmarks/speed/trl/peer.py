@@ -17,6 +17,7 @@ from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from learner.policy.loading import choose_dtype
+from learner.policy.memory import keep_freed_memory
 from rollstream import Config, load_config
 
 from .workloads import as_chat, is_right, read_rows
@@ -64,6 +65,7 @@ class Record(TrainerCallback):
 def train(config: Config, kind: str, options: dict[str, Any]) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = choose_dtype(config.model, device)
+    keep_freed_memory()  # as Rollstream's learner does
     completions = config.learner.groups_per_step * config.sampling.group_size
     micro_batch = min(options.pop("per_device_train_batch_size", completions), completions)
     settings = {

@@ -1,6 +1,8 @@
 """Running one side once, and what is read from its run folder."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 import time
@@ -12,6 +14,7 @@ from typing import Any
 from common.config import dump_config
 from rollstream import Config, load_config
 from rollstream.children import ROLLSTREAM
+from rollstream.shares import count_cores, share
 
 from .workloads import read_rows
 
@@ -27,25 +30,39 @@ class Run:
     """Completion tokens trained on."""
 
     @property
-    def tokens_per_s(self) -> float:
-        return self.tokens / max(self.seconds.values())
+    def total_s(self) -> float:
+        return max(self.seconds.values())
+
+    def __str__(self) -> str:
+        return (
+            f"{self.folder.parent.name}: {self.tokens:.0f} tokens in {self.total_s:.0f} s, "
+            f"{self.tokens / self.total_s:.1f} a second, after a start-up of {self.start_up_s:.0f} s"
+        )
+
+    def delete_models(self) -> None:
+        for name in ("model", "models", "checkpoints"):
+            shutil.rmtree(self.folder / name, ignore_errors=True)
 
 
 def run_ours(config: Config, folder: Path) -> Run:
-    return _run(config, folder, [*ROLLSTREAM, "run"], [])
+    return _run(config, folder, [*ROLLSTREAM, "run"], [], {})
 
 
 def run_trl(config: Config, folder: Path, kind: str, options: dict[str, Any]) -> Run:
-    return _run(config, folder, [sys.executable, "-m", f"{__package__}.peer"], [kind, json.dumps(options)])
+    # The asynchronous trainer and its server divide the cores as Rollstream's roles do.
+    threads = share(config, count_cores(), [])[0] if kind == "async" else {}
+    program = [sys.executable, "-m", f"{__package__}.peer"]
+    return _run(config, folder, program, [kind, json.dumps(options)], threads)
 
 
-def _run(config: Config, folder: Path, program: list[str], arguments: list[str]) -> Run:
+def _run(config: Config, folder: Path, program: list[str], arguments: list[str], env: dict[str, str]) -> Run:
     folder.mkdir()
     file, log = folder / "config.yaml", folder / "log.txt"
     file.write_text(dump_config(load_config(config, f"run.dir={folder / 'run'}")))
     started = time.time()
     with log.open("w") as output:
-        status = subprocess.run([*program, file, *arguments], stdout=output, stderr=output).returncode
+        command = [*program, str(file), *arguments]
+        status = subprocess.run(command, stdout=output, stderr=output, env=os.environ | env).returncode
     if status:
         raise RuntimeError(f"{folder.name} failed:\n{log.read_text()[-3000:]}")
     events = [json.loads(line) for line in log.read_text().splitlines() if line.startswith('{"')]

@@ -13,6 +13,7 @@ from rollstream import Config, load_config
 QUICK_START = Path(__file__).resolve().parents[3] / "examples" / "arithmetic" / "config.yaml"
 _FEW_SHOT_TOKENS = 400
 _MATH = make("math", {})
+_MATH.load()  # before any clock starts
 
 
 def read_rows(path: Path | str | None) -> list[dict[str, Any]]:
