@@ -12,6 +12,8 @@ from tests.support.policies import KL, LORA, make_policy, mixed_rows, weighted_l
 CASES = {
     "llama": ("llama", {}),
     "lora": ("gemma3_text", {"lora": LORA, "gradient_checkpointing": True}),
+    "qwen3": ("qwen3", {}),
+    "gpt2": ("gpt2", {}),
     "plain": ("gemma2", {}),
     "bfloat16": ("llama", {"dtype": "bfloat16", "gradient_checkpointing": True}),
     "bfloat16-lora": ("llama", {"dtype": "bfloat16", "lora": LORA}),
