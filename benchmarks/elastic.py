@@ -10,12 +10,12 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
+from benchmarks.quick_start import QUICK_START
 from rollstream import load_config
 from tests.support.pipeline import Process, Project
 from tests.support.redis_server import RedisServer
 from tests.support.waiting import wait_for
 
-QUICK_START = Path(__file__).resolve().parents[1] / "examples" / "arithmetic" / "config.yaml"
 _PATIENCE_S = 3600
 
 

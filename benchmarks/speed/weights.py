@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
+from benchmarks.quick_start import QUICK_START
 from benchmarks.speed.machine import describe
 from common.config import Config
 from common.messages import WorkerStatus, decode
@@ -25,7 +26,6 @@ from rollstream.shares import count_cores, find_gpus, share
 from tests.support.pipeline import Process, Project
 from tests.support.redis_server import RedisServer
 
-QUICK_START = Path(__file__).resolve().parents[2] / "examples" / "arithmetic" / "config.yaml"
 PRECISIONS = {
     "bfloat16": "Both roles compute in bfloat16, and the weights travel in it.",
     "rounded": "Both roles compute in float32. The benchmark rounds what the learner publishes to bfloat16.",

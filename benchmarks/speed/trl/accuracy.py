@@ -8,10 +8,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from actors.engines.batch import Batch, Request
 from actors.engines.decoder import Decoder
 from actors.engines.drafts import Draft
+from benchmarks.quick_start import QUICK_START
 from rollstream import load_config
 
 from .sides import Run
-from .workloads import QUICK_START, chat_ids, is_right, read_rows
+from .workloads import chat_ids, is_right, read_rows
 
 
 @torch.inference_mode()

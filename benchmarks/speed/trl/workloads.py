@@ -8,9 +8,9 @@ from transformers import AutoTokenizer
 
 from actors.rewards import make
 from actors.scoring.sample import Sample
+from benchmarks.quick_start import QUICK_START
 from rollstream import Config, load_config
 
-QUICK_START = Path(__file__).resolve().parents[3] / "examples" / "arithmetic" / "config.yaml"
 _FEW_SHOT_TOKENS = 400
 _MATH = make("math", {})
 _MATH.load()  # before any clock starts
