@@ -3,6 +3,7 @@
 import json
 import signal
 
+import psutil
 import pytest
 
 from tests.support.models import make_tiny_model
@@ -91,6 +92,12 @@ def test_grpo_learns_a_game_that_only_the_feedback_can_win(pipeline):
     assert max(line["sample/staleness_max"] for line in pipeline.metrics()) <= 1
 
 
+def at_the_gate(folder, generator):
+    """Its own episodes only: those of a killed generator outlive it for a moment."""
+    family = psutil.Process(generator.popen.pid).children(recursive=True)
+    return sum((folder / f"waiting-{process.pid}").exists() for process in family)
+
+
 def test_generators_that_end_in_mid_episode_lose_no_task(pipeline):
     folder = pipeline.folder
     (folder / "games.py").write_text(GAMES)
@@ -108,11 +115,9 @@ def test_generators_that_end_in_mid_episode_lose_no_task(pipeline):
     learner = pipeline.learner()
     for ending in (signal.SIGKILL, signal.SIGTERM):
         generator = pipeline.generator()
-        generator.wait_for(lambda: len(list(folder.glob("waiting-*"))) >= 4, "episodes were under way")
+        generator.wait_for(lambda g=generator: at_the_gate(folder, g) >= 4, "episodes were under way")
         generator.popen.send_signal(ending)
         generator.popen.wait(100)
-        for path in folder.glob("waiting-*"):
-            path.unlink()
     assert generator.events("task handed back")
     (folder / "gate").unlink()
     pipeline.generator()

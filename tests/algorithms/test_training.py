@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from structlog.testing import capture_logs
 
@@ -76,7 +76,8 @@ def gradients(rule, batch, **policy):
 def test_neither_the_split_nor_the_order_in_a_group_changes_the_gradient(rule, seed, rows_per_pass, order):
     whole, result = gradients(rule, random_batch(seed))
     split, other = gradients(rule, random_batch(seed, order), rows_per_pass=rows_per_pass)
-    assert whole.norm() > 0
+    assume(whole.any())  # in about one batch in 100, no group's rewards vary
+    assert whole.isfinite().all()
     assert_near(split, whole, 1e-12)
     assert other.metrics == pytest.approx(result.metrics)
     assert_near(other.advantages, torch.tensor(result.advantages, dtype=torch.float64)[:, order], 1e-9)

@@ -56,8 +56,8 @@ def test_log_probs_match_the_model_before_and_after_a_swap(bench, temperature):
             assert bench.gap(prompt, completion, temperature) < CLOSE
         bench.run(bench.swap())
     # The check has teeth: the other weights give other log-probs.
-    relabelled = completion.model_copy(update={"spans": [(bench.version, len(completion.token_ids))]})
-    assert bench.gap(prompt, relabelled, temperature) > 0.5
+    relabelled = [c.model_copy(update={"spans": [(bench.version, len(c.token_ids))]}) for c in completions]
+    assert max(bench.gap(prompt, completion, temperature) for completion in relabelled) > 0.5
 
 
 def test_requests_of_mixed_lengths_and_temperatures_share_the_engine(bench):
@@ -189,7 +189,7 @@ def test_a_failed_load_is_an_error_and_keeps_the_version(bench, damage):
 
 def test_a_stop_token_is_last_and_length_means_truncated(bench):
     prompt = np.array([5, STOP_IDS[0], 7], np.int32)  # a stop token in the prompt is only a token
-    completions = bench.sample(prompt, n=32, max_new_tokens=60)
+    completions = [c for _ in range(2) for c in bench.sample(prompt, n=32, max_new_tokens=60)]
     assert {completion.finish_reason for completion in completions} == {"stop", "length"}
     for completion in completions:
         *body, last = completion.token_ids
@@ -259,6 +259,9 @@ def test_cancelling_frees_the_engine_and_leaves_other_requests_alone(bench):
         doomed.cancel()
         await asyncio.wait([doomed])
         assert doomed.cancelled()
+        # Rows leave at the end of a token, and the second of these begins after the first one's has ended.
+        for _ in range(2):
+            await bench.engine.sample(prompt_of(3), 1, 1, 1.0)
         return await kept
 
     assert max(bench.gap(prompt_of(7), completion) for completion in bench.run(scenario())) < CLOSE

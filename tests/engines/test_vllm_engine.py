@@ -101,8 +101,11 @@ def test_no_process_outlives_a_killed_generator(tiny_model):
         generator = psutil.Process(child.pid)
 
         def core_is_starting():
-            spawned = (p for p in generator.children() if "spawn_main" in " ".join(p.cmdline()))
-            return any(p.cpu_times().user > 1 for p in spawned)
+            for process in generator.children():
+                with contextlib.suppress(psutil.NoSuchProcess):  # vLLM runs short commands as it starts
+                    if "spawn_main" in " ".join(process.cmdline()) and process.cpu_times().user > 1:
+                        return True
+            return False
 
         try:
             wait_for(core_is_starting, "the engine core")

@@ -245,7 +245,8 @@ def test_an_older_copy_of_redis_takes_no_generator_back(rig):
     rig.assert_current(reader, snapshots=0)
 
 
-def test_only_one_version_is_buffered_while_redis_is_away(rig):
+def test_only_one_version_is_buffered_while_redis_is_away(rig, monkeypatch):
+    monkeypatch.setattr(publisher, "_REPAIR_EVERY_S", 3600)  # or one could wait for Redis ahead of version 1
     rig.start(random_weights())
     rig.server.kill()
     first, second = nudged(rig.tensors, 1), nudged(rig.tensors, 2)
