@@ -93,7 +93,8 @@ def test_a_full_redis_still_lets_work_in_hand_through(client, consumer):
 
 
 def test_a_new_learner_waits_out_a_dead_lease_and_fences_the_old_learner(redis_server):
-    old, new = (Lease(Connection(redis_server.url), KEYS, name, 0.5) for name in ("old", "new"))
+    old = Lease(Connection(redis_server.url), KEYS, "old", 0.5)
+    new = Lease(Connection(redis_server.url), KEYS, "new", 600)
     old.acquire()
     new.acquire()
     with pytest.raises(Superseded):

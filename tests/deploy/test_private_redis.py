@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 import sys
 import tempfile
@@ -43,14 +44,21 @@ def test_an_old_server_is_named_and_passed_over(bare_machine):
     assert find_server() == program
 
 
+def answers(client):
+    """The socket's file appears a moment before the server listens on it."""
+    with contextlib.suppress(redis.ConnectionError):
+        return client.ping()
+    return False
+
+
 def test_the_server_has_a_private_socket_and_no_port():
     with tempfile.TemporaryDirectory(prefix="a b#%41") as folder:
         command, url = server_command(Path(folder))
-        socket = Path(folder) / "redis.sock"
+        socket, client = Path(folder) / "redis.sock", redis.Redis.from_url(url)
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
             try:
-                wait_for(socket.exists, "the socket")
-                assert redis.Redis.from_url(url).info("server")["tcp_port"] == 0
+                wait_for(lambda: answers(client), "the server")
+                assert client.info("server")["tcp_port"] == 0
                 assert socket.stat().st_mode & 0o077 == 0
             finally:
                 server.terminate()

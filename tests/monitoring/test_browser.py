@@ -8,9 +8,11 @@ from playwright.sync_api import expect
 
 from common.logs import printable
 from common.submit import submit_rows
+from rollstream.run_status import find_status
 from tests.support.browser import chromium, start_dashboard, watched_page
 from tests.support.models import make_tiny_model
 from tests.support.monitoring import scrape, undocumented
+from tests.support.waiting import wait_for
 
 HTML = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 HOSTILE = HTML + "\x1b]0;title\x07[blink]x[/]"
@@ -146,6 +148,8 @@ def check_terminal(pipeline, generator_pid):
     assert "\x1b[1m" in text and "\x1b]" not in text and "\x07" not in text and "\x1b[5m" not in text
     for part in (text.partition("Learning")[0], text.partition("A group of step")[2]):
         assert printable(HOSTILE) in part  # in a reward's error, and in a completion
+    # The copy in Redis is written after the folder's, so it may still list the dead generator.
+    wait_for(lambda: len(find_status(None, [], pipeline.env["REDIS_URL"], None)[0]["workers"]) == 2)
     status = json.loads(pipeline.start("status", "--json").finish().stdout)  # from Redis
     assert (status["step"], status["ledger"]["trained"]) == (3, 12)
     [generator] = [worker for worker in status["workers"] if worker["role"] == "generator"]
