@@ -4,12 +4,16 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 from tests.support.pipeline import Project
 from tests.support.redis_server import RedisServer
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
+# Hypothesis also draws the literals of whatever is imported, so examples would depend on the order of tests.
+assert providers._get_local_constants
+providers._get_local_constants = providers.Constants
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 

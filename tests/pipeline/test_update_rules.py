@@ -25,6 +25,17 @@ def through_a_sign(text):
     return text[: text.index("+") + 1] if "+" in text[1:] and text[0] != "+" else None
 """
 
+# With this and one group sampled at a time, neither a step's groups nor their tokens depend on timing.
+IN_ORDER_OF_ISSUE = """
+any_order = Ledger.next_batch
+
+def in_order(ledger, more_prompts):
+    ledger.ready = dict(sorted(ledger.ready.items(), key=lambda item: int(item[0])))
+    return any_order(ledger, more_prompts)
+
+Ledger.next_batch = in_order
+"""
+
 
 @pytest.fixture
 def train(pipeline):
@@ -39,8 +50,9 @@ def train(pipeline):
 
     def train(algorithm, **sections):
         pipeline.configure(algorithm=algorithm, **sections)
+        pipeline.configure(generator={"max_completions": pipeline.settings["sampling"]["group_size"]})
         pipeline.reward_worker(), pipeline.generator()
-        pipeline.learner(sabotage=FULL_LAG).finish()
+        pipeline.learner(sabotage=FULL_LAG + IN_ORDER_OF_ISSUE).finish()
         metrics = pipeline.metrics()
         assert [m["sample/staleness_mean"] for m in metrics] == [0, 1, 2]
         # A metric that is not finite is left out of its line.

@@ -104,7 +104,7 @@ class Bench:
         prompt = prompt_of(40)
 
         async def scenario():
-            task = await self.running(prompt)
+            task = await self.running(prompt, n=24)
             await self.swap()
             return await task
 

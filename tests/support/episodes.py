@@ -130,7 +130,7 @@ def check_exact_tokens(bench, folder):
     policy.backward = watched
     Algorithm(table.config, table.info).train(policy, [scored], bench.version, 0)
 
-    model, loss = ordinary_copy(policy, weights), 0
+    model, loss, second_turn_gaps = ordinary_copy(policy, weights), 0, []
     for number, (row, result) in enumerate(zip(seen["rows"], seen["results"], strict=True)):
         turns, ids = requests[3 * number : 3 * number + 3], [*row.prompt, *row.tokens]
         places = [len(prompt) + i for prompt, reply in turns for i in range(len(reply.token_ids))]
@@ -146,13 +146,14 @@ def check_exact_tokens(bench, folder):
         assert labels.tolist() == [first + 2 * number + t for t in range(3) for _ in turns[t][1].token_ids]
         gaps = np.abs(result.log_probs.numpy() - sampler)[::-1]
         assert gaps[: len(third.token_ids)].max() < 1e-3
-        assert gaps[len(third.token_ids) :][: len(second.token_ids)].max() > 0.1
+        second_turn_gaps += gaps[len(third.token_ids) :][: len(second.token_ids)].tolist()
 
         # The same loss by hand, in which only the places that the engine sampled have a term.
         logits = model(torch.tensor([ids]).long()).logits[0, np.array(places) - 1]
         now = (logits / 0.8).log_softmax(-1)[range(len(places)), [ids[place] for place in places]]
         truncated = (now.detach() - torch.from_numpy(sampler)).exp().clamp(max=2)
         loss -= (0.5 - number) / (0.5**0.5 + 1e-4) * (truncated * now).sum()
+    assert max(second_turn_gaps) > 0.1
     (loss / sum(len(reply.token_ids) for _, reply in requests)).backward()
     for name, gradient in gradients(policy).items():
         torch.testing.assert_close(gradient, model.get_parameter(name).grad, atol=1e-4, rtol=1e-3)

@@ -32,7 +32,7 @@ class RedisServer:
     def _answers(self):
         assert self.process.poll() is None, "Redis ended"
         try:
-            return self.client.ping()
+            return self.client.info("server")["process_id"] == self.process.pid  # not a neighbour's
         except redis.ConnectionError:
             return False
 
