@@ -11,6 +11,9 @@ from actors.gpu_claim import ROOM_ALONE, SHARE, SHARE_BESIDE_LEARNER
 from common.config import Config
 from common.errors import InputError
 
+_FEW_CORES = 4
+"""Up to here one idle core is much of the machine, so both sides get them all, and sleep when they wait."""
+
 
 def count_cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -31,11 +34,15 @@ def find_gpus() -> list[str]:
 def share(config: Config, cores: int, gpus: list[str]) -> list[dict[str, str]]:
     """Variables for the learner, then for each generator."""
     ranks, replicas = config.learner.devices, config.generator.replicas
+    counts, waiting = [ranks, *[replicas] * replicas], {}
     # On-policy, learner and generators take turns, so each side can have every core.
-    taking_turns = config.algorithm.max_staleness == 0
-    counts = [ranks, *[replicas] * replicas] if taking_turns else [ranks + replicas] * (1 + replicas)
+    if config.algorithm.max_staleness and (gpus or cores > _FEW_CORES):
+        counts = [ranks + replicas] * (1 + replicas)
+    elif config.algorithm.max_staleness:
+        waiting = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY") or "PASSIVE"}
     shares = [
-        {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // n))} for n in counts
+        {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // n)), **waiting}
+        for n in counts
     ]
     if not gpus:
         return shares

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from rollstream import load_config
 from rollstream.shares import share
 from tests.support.groups import plain_config
 
@@ -56,3 +57,24 @@ def test_gpus_are_shared_among_the_roles(gpus, devices, replicas, expected):
     )
     shares = share(config, 8, list(gpus))
     assert [(s["CUDA_VISIBLE_DEVICES"], s.get("ROLLSTREAM_GPU_SHARE")) for s in shares] == expected
+
+
+@pytest.mark.parametrize(
+    ("cores", "gpus", "staleness", "threads", "waiting"),
+    [
+        (2, [], 4, ["2", "1", "1"], "PASSIVE"),
+        (12, [], 4, ["4", "4", "4"], None),
+        (12, [], 0, ["12", "6", "6"], None),
+        (3, ["a"], 4, ["1", "1", "1"], None),
+    ],
+)
+def test_cores_are_divided_unless_roles_take_turns_or_they_are_few(
+    monkeypatch, cores, gpus, staleness, threads, waiting
+):
+    for name in ("OMP_NUM_THREADS", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    config = load_config(plain_config(), "generator.replicas=2", f"algorithm.max_staleness={staleness}")
+    shares = share(config, cores, gpus)
+    assert [(s["OMP_NUM_THREADS"], s.get("OMP_WAIT_POLICY")) for s in shares] == [
+        (n, waiting) for n in threads
+    ]
