@@ -16,8 +16,8 @@ import structlog
 
 from common.connection import Closed, Connection
 from common.errors import RunError
+from common.health import report_health
 from common.keys import Keys
-from common.logs import report_health
 from common.messages import BadMessage, Group, Message, Settings, WorkerStatus, decode, encode
 from common.streams import MAX_DELIVERIES, Claim, Consumer
 

@@ -13,7 +13,7 @@ from redis.connection import parse_url
 from redis.exceptions import NoPermissionError, OutOfMemoryError, ReadOnlyError
 from redis.retry import Retry
 
-from .errors import InputError, RunError
+from .errors import InputError
 from .keys import Keys, lease_key
 
 log = structlog.get_logger()
@@ -129,7 +129,3 @@ class Connection:
     def stop_waiting(self) -> None:
         """From now on, a call that Redis does not answer raises `Closed`."""
         self._closed.set()
-
-
-class Superseded(RunError):
-    """Another learner holds the lease."""

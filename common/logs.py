@@ -4,15 +4,11 @@ import logging
 import os
 import re
 import sys
-import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import structlog
 
-STUCK_AFTER_S = 3600
-"""Longer than any step, checkpoint or engine start."""
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -57,11 +53,3 @@ def configure_logs(role: str, write: Callable[[str], None] | None = None) -> Non
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
     )
-
-
-def report_health(last_progress: float | None = None) -> None:
-    """Touch the file whose age a container's health check reads, unless the role has long stood still."""
-    if last_progress is not None and time.monotonic() - last_progress > STUCK_AFTER_S:
-        return
-    if path := os.environ.get("ROLLSTREAM_HEALTH_FILE"):
-        Path(path).touch()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from common.config import Config
 from common.errors import InputError, RunError
-from learner.files import new_folder
+from learner.files import new_folder, step_name
 from learner.trainer import Trainer
 
 FORMAT = 1
@@ -58,7 +58,7 @@ class Checkpoints:
         self._folder = folder
 
     def path(self, version: int) -> Path:
-        return self._folder / f"step-{version:08d}"
+        return self._folder / step_name(version)
 
     def versions(self) -> list[int]:
         numbers = [path.name.removeprefix("step-") for path in self._folder.glob("step-*")]

@@ -7,6 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 
+def step_name(step: int) -> str:
+    """Padded, so that names sort by step."""
+    return f"step-{step:08d}"
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

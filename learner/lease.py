@@ -8,7 +8,7 @@ from typing import Any
 
 import structlog
 
-from common.connection import Closed, Connection, Superseded
+from common.connection import Closed, Connection
 from common.errors import InputError, RunError
 from common.keys import Keys
 
@@ -34,6 +34,10 @@ for key = 2, #KEYS do
 end
 return 1
 """
+
+
+class Superseded(RunError):
+    """Another learner holds the lease."""
 
 
 class Lease:

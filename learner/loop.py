@@ -12,6 +12,7 @@ from learner.algorithms import StepResult
 from learner.checkpoints import Checkpoints
 from learner.data import TrainingData
 from learner.evaluator import Evaluator
+from learner.files import step_name
 from learner.ledger import Stepped
 from learner.model_info import ModelInfo
 from learner.monitor import Monitor
@@ -154,7 +155,7 @@ class Loop:
             or time.monotonic() - self._checkpointed > learner.checkpoint_every_s
         ):
             self._checkpoint()
-        kept = self.folder.models / f"step-{version:08d}"
+        kept = self.folder.models / step_name(version)
         if learner.keep_model_every and version % learner.keep_model_every == 0 and not kept.exists():
             self.trainer.save_model(kept)
         self.evaluator.begin_if_due()

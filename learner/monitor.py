@@ -8,7 +8,7 @@ from typing import Any
 
 import structlog
 
-from common.logs import report_health
+from common.health import report_health
 from learner.bottleneck import Bottleneck, Cause, Look, cause_of_wait
 from learner.history import History
 from learner.lease import Lease

@@ -9,6 +9,7 @@ import structlog
 import torch
 
 from common.config.monitoring import ProfileConfig
+from learner.files import step_name
 
 log = structlog.get_logger()
 
@@ -20,11 +21,11 @@ def profiled(settings: ProfileConfig | None, step: int, folder: Path) -> Iterato
     elif settings.tool == "cprofile":
         with cProfile.Profile() as calls:
             yield
-        _save(calls.dump_stats, folder / f"step-{step:08d}.prof")
+        _save(calls.dump_stats, folder / f"{step_name(step)}.prof")
     else:
         with torch.profiler.profile(record_shapes=True, acc_events=True) as trace:
             yield
-        _save(trace.export_chrome_trace, folder / f"step-{step:08d}.trace.json.gz")
+        _save(trace.export_chrome_trace, folder / f"{step_name(step)}.trace.json.gz")
 
 
 def _save(write: Callable[[str], None], path: Path) -> None:

@@ -12,13 +12,13 @@ import structlog
 from torch import Tensor
 
 from common.config import Config
-from common.connection import Closed, Superseded
+from common.connection import Closed
 from common.errors import InputError
 from common.messages import encode
 from common.weights.format import Announcement, chunk_name
 from common.weights.store import Channel, StoreError
 
-from .lease import Lease
+from .lease import Lease, Superseded
 from .published_weights import Difference, PublishedWeights
 from .snapshot_server import SWEEP_EVERY_S, SnapshotServer
 

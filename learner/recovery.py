@@ -9,7 +9,7 @@ import structlog
 
 from common.config import Config
 from common.errors import InputError, RunError
-from common.logs import report_health
+from common.health import report_health
 from learner.checkpoints import Checkpoints, DamagedCheckpoint, verify, verify_given
 from learner.journal import DamagedJournal, Journal
 from learner.ledger import Configured, Ledger, Stepped

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
+from common.allocator import keep_freed_memory
 from common.errors import InputError, RunError
 from common.messages import Completion, TokenIds
 
@@ -48,6 +49,8 @@ class TransformersEngine:
             self._model = load_model(start, device)
         except Exception as error:
             raise RunError(f"the transformers engine cannot load the model: {error}") from error
+        if device.type == "cpu":
+            keep_freed_memory()
         self._vocabulary = self._model.get_input_embeddings().num_embeddings
         self._linears = PackedLinears(self._model)
         self._decoder, bytes_per_token = _checked_decoder(self._model, settings.context_length)

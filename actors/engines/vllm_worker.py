@@ -4,10 +4,15 @@ from typing import Any
 
 from safetensors.torch import load_file
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.platforms import current_platform
+
+from common.allocator import keep_freed_memory
 
 from .vllm_warnings import silence_harmless_warnings
 
 silence_harmless_warnings()
+if current_platform.is_cpu():
+    keep_freed_memory()
 
 
 class WeightLoader:

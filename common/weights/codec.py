@@ -59,7 +59,9 @@ class Encoder:
     def __init__(self) -> None:
         self._compressor = zstandard.ZstdCompressor(compression_params=_ZSTD)
         self._pending: dict[int, _Pending] = defaultdict(_Pending)
-        self._chunks: list[DifferenceChunk] = []
+        self._chunks: list[bytes] = []
+        self._newest = DifferenceChunk()
+        """Not yet encoded, because it may turn out to be the last."""
 
     def add(self, tensor: int, start: int, places: Bits | None, changes: Bits) -> None:
         """Record new minus old at these rising places after `start`, or at every place for None."""
@@ -78,8 +80,7 @@ class Encoder:
         """The chunks, of which there is at least one."""
         for width in list(self._pending):
             self._flush(width)
-        *others, final = self._chunks or [DifferenceChunk()]
-        return [*map(encode, others), encode(final.model_copy(update={"last": True}))]
+        return [*self._chunks, encode(self._newest.model_copy(update={"last": True}))]
 
     def _flush(self, width: int) -> None:
         pending = self._pending.pop(width)
@@ -87,7 +88,9 @@ class Encoder:
         changes += _bias(width)
         gaps = self._planes(np.concatenate(pending.gaps)) if pending.gaps else []
         fields = {"width": width, "pieces": pending.pieces, "gaps": gaps, "changes": self._planes(changes)}
-        self._chunks.append(DifferenceChunk.model_validate(fields))
+        if self._newest.pieces:
+            self._chunks.append(encode(self._newest))
+        self._newest = DifferenceChunk.model_validate(fields)
 
     def _planes(self, numbers: Bits) -> list[bytes]:
         columns = numbers.view(np.uint8).reshape(-1, numbers.itemsize).T

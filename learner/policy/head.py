@@ -50,18 +50,22 @@ class Head:
         return slope if self.cap is None else slope * (1 - (raw.float() * self.scale / self.cap).tanh() ** 2)
 
 
+def _limit(limits: dict[str, int], device: torch.device) -> int:
+    return limits["cpu" if device.type == "cpu" else "other"]
+
+
 def logits_at_once(device: torch.device) -> int:
-    return _CHUNK["cpu" if device.type == "cpu" else "other"]
+    return _limit(_CHUNK, device)
 
 
-def _spans(start: int, stop: int, limits: dict[str, int], vocabulary: int, on_cpu: bool) -> Iterator[slice]:
-    size = max(limits["cpu" if on_cpu else "other"] // vocabulary, 1)
+def _spans(start: int, stop: int, vocabulary: int, logits: int) -> Iterator[slice]:
+    size = max(logits // vocabulary, 1)
     return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
 
 
 def _slices(chunk: slice, raw: Tensor, owners: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Parts of a chunk: their distributions, their logits, and the wanted tokens that belong to them."""
-    for part in _spans(chunk.start, chunk.stop, _SLICE, raw.shape[1], raw.is_cpu):
+    for part in _spans(chunk.start, chunk.stop, raw.shape[1], _limit(_SLICE, raw.device)):
         wanted = ((owners >= part.start) & (owners < part.stop)).nonzero()[:, 0]
         yield part, raw[part.start - chunk.start : part.stop - chunk.start], wanted
 
@@ -79,7 +83,7 @@ class _Chunked(torch.autograd.Function):
         log_probs = torch.empty_like(batch.targets, dtype=torch.float32)
         entropy = torch.empty_like(batch.temperatures)
         ctx.head, ctx.batch, ctx.kept = head, batch, []
-        for chunk in _spans(0, len(hidden), _CHUNK, len(weight), hidden.is_cpu):
+        for chunk in _spans(0, len(hidden), len(weight), logits_at_once(hidden.device)):
             logits = _logits(hidden[chunk], weight, bias)
             for part, raw, wanted in _slices(chunk, logits, batch.owners):
                 logs = head.tempered(raw, batch.temperatures[part]).log_softmax(-1)
@@ -99,7 +103,7 @@ class _Chunked(torch.autograd.Function):
             of_log_probs = torch.zeros_like(batch.targets, dtype=torch.float32)
         totals = torch.zeros_like(entropy).index_add_(0, batch.owners, of_log_probs)
         of_hidden, of_weight, of_bias = torch.empty_like(hidden), None, None
-        for chunk in _spans(0, len(hidden), _CHUNK, len(weight), hidden.is_cpu):
+        for chunk in _spans(0, len(hidden), len(weight), logits_at_once(hidden.device)):
             logits = ctx.kept.pop(0) if ctx.kept else _logits(hidden[chunk], weight, bias)
             for part, raw, wanted in _slices(chunk, logits, batch.owners):
                 tempered = head.tempered(raw, batch.temperatures[part])

@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
+from common.allocator import keep_freed_memory
 from common.config import Config
 from learner.model_info import ModelInfo
 from learner.rows import Loss, Row, RowResult
@@ -22,7 +23,7 @@ from learner.rows import Loss, Row, RowResult
 from . import state
 from .export import Exporter
 from .loading import adapter_off, add_adapter, autocast, choose_dtype, load_model, round_as_autocast_does
-from .memory import keep_freed_memory, memory_advice
+from .memory import memory_advice
 from .network import Network
 from .packing import MicroBatch, plan
 from .ranks import Ranks, whole

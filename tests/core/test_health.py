@@ -1,6 +1,6 @@
 import time
 
-from common.logs import STUCK_AFTER_S, report_health
+from common.health import STUCK_AFTER_S, report_health
 
 
 def test_a_role_that_has_long_stood_still_no_longer_reports_health(tmp_path, monkeypatch):

@@ -2,12 +2,12 @@ import threading
 
 import pytest
 
-from common.connection import Connection, Superseded
+from common.connection import Connection
 from common.errors import InputError
 from common.keys import Keys
 from common.messages import encode
 from common.streams import GROUP, Consumer
-from learner.lease import Lease
+from learner.lease import Lease, Superseded
 from tests.support.groups import task
 from tests.support.waiting import wait_for
 

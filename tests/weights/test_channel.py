@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from actors.weights_file import WeightsFile
-from common.connection import Superseded
 from common.errors import RunError
 from common.weights.store import RedisStore
 from learner import publisher, snapshot_server
+from learner.lease import Superseded
 from tests.support.waiting import wait_for
 from tests.support.weights import exactly, nudged, random_weights
 

@@ -16,8 +16,9 @@ from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from common.allocator import keep_freed_memory
+from learner.files import step_name
 from learner.policy.loading import choose_dtype
-from learner.policy.memory import keep_freed_memory
 from rollstream import Config, load_config
 
 from .workloads import as_chat, is_right, read_rows
@@ -58,14 +59,14 @@ class Record(TrainerCallback):
         with (self._folder / "metrics.jsonl").open("a") as file:
             file.write(json.dumps(line) + "\n")
         if every and step % every == 0:
-            model.save_pretrained(self._folder / "models" / f"step-{step:08d}")
+            model.save_pretrained(self._folder / "models" / step_name(step))
             self._saving_s += time.time() - now
 
 
 def train(config: Config, kind: str, options: dict[str, Any]) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = choose_dtype(config.model, device)
-    keep_freed_memory()  # as Rollstream's learner does
+    keep_freed_memory()  # as Rollstream's roles do
     completions = config.learner.groups_per_step * config.sampling.group_size
     micro_batch = min(options.pop("per_device_train_batch_size", completions), completions)
     settings = {
