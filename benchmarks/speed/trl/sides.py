@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 import time
 from dataclasses import dataclass
@@ -11,12 +10,16 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from common.config import dump_config
 from rollstream import Config, load_config
 from rollstream.children import ROLLSTREAM
 from rollstream.shares import count_cores, share
 
 from .workloads import read_rows
+
+_PATIENCE_S = 4 * 3600
 
 
 @dataclass(frozen=True)
@@ -62,9 +65,15 @@ def _run(config: Config, folder: Path, program: list[str], arguments: list[str],
     started = time.time()
     with log.open("w") as output:
         command = [*program, str(file), *arguments]
-        status = subprocess.run(command, stdout=output, stderr=output, env=os.environ | env).returncode
+        side = psutil.Popen(command, stdout=output, stderr=output, env=os.environ | env)
+        try:
+            status = side.wait(_PATIENCE_S)
+        except psutil.TimeoutExpired:
+            for process in [*side.children(recursive=True), side]:
+                process.kill()
+            status = f"no end within {_PATIENCE_S} s"
     if status:
-        raise RuntimeError(f"{folder.name} failed:\n{log.read_text()[-3000:]}")
+        raise RuntimeError(f"{folder.name} failed ({status}):\n{log.read_text()[-3000:]}")
     events = [json.loads(line) for line in log.read_text().splitlines() if line.startswith('{"')]
     ready = next(e for e in events if (e.get("role"), e.get("event")) == ("generator", "ready"))
     began = datetime.fromisoformat(ready["timestamp"]).timestamp()
