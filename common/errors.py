@@ -26,3 +26,8 @@ def needs_extra(extra: str) -> str:
     """The end of a message about a missing package. Rollstream is on no index, so its name will not do."""
     command = f"{shlex.quote(sys.executable)} -m pip install -e '.[{extra}]'"
     return f"needs the `{extra}` extra; in Rollstream's checkout, run: {command}"
+
+
+def first_line(error: Exception) -> str:
+    """Of a library's error, whose later lines are advice for its own users."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

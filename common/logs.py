@@ -1,5 +1,6 @@
 """Structured logs on standard error: for people on a terminal, as JSON elsewhere."""
 
+import contextlib
 import logging
 import os
 import re
@@ -28,20 +29,21 @@ def render_for_people(_logger: Any, _level: str, event: Any) -> str:
     return printable("\n".join([line, *(str(detail).rstrip() for detail in details if detail)]))
 
 
-def configure_logs(role: str, write: Callable[[str], None] | None = None) -> None:
+def write_line(line: str) -> None:
+    with contextlib.suppress(OSError):  # a closed terminal or pipe must not cost the last checkpoint
+        sys.stderr.write(f"{line}\n")
+        sys.stderr.flush()
+
+
+def configure_logs(role: str, write: Callable[[str], None] = write_line) -> None:
     """`ROLLSTREAM_LOG_LEVEL=debug` adds a line for each task."""
 
     def emit(_logger: Any, _level: str, line: Any) -> Any:
-        if write is None:
-            sys.stderr.write(f"{line}\n")
-            sys.stderr.flush()
-        else:
-            write(line)
+        write(line)
         raise structlog.DropEvent
 
-    level = logging.getLevelNamesMapping().get(
-        os.environ.get("ROLLSTREAM_LOG_LEVEL", "").upper(), logging.INFO
-    )
+    # No level hides the info lines, from which the launcher learns how its children are.
+    level = logging.DEBUG if os.environ.get("ROLLSTREAM_LOG_LEVEL", "").lower() == "debug" else logging.INFO
     structlog.configure(
         processors=[
             lambda _logger, _level, event: {"role": role, **event},

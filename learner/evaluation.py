@@ -1,7 +1,10 @@
 """One pass over the held-out sets, through the same workers as training but outside the ledger."""
 
+import hashlib
+import json
 import secrets
 from collections import Counter, deque
+from typing import Any
 
 from common.config import Config
 from common.config.priorzero import Player
@@ -11,6 +14,27 @@ from common.messages import Group, Prompt, Scored, Task
 def _title(name: str | None, player: Player) -> str:
     """A set's own name stands for the model alone. PriorZero's other players are reported under it."""
     return str(name) if player == "prior" else f"{name}/{player}"
+
+
+def _sampling(config: Config, name: str) -> dict[str, Any]:
+    own, shared, training = config.data.eval[name], config.evaluation, config.sampling
+    temperatures = (own.temperature, shared.temperature, training.temperature)
+    return {
+        "group_size": own.group_size or shared.group_size,
+        "max_new_tokens": own.max_new_tokens or training.max_new_tokens,
+        "temperature": next(t for t in temperatures if t is not None),
+    }
+
+
+def yardstick(config: Config, prompts: dict[str, list[Prompt]]) -> str:
+    """A digest of what evaluations must share to be compared. Files may move."""
+    rewards = config.reward_weights, [reward.args for reward in config.rewards]
+    settings = rewards, {name: _sampling(config, name) for name in prompts}
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
+    for name in sorted(prompts):
+        for prompt in prompts[name]:
+            digest.update(prompt.identity(of_episode=True) + repr(prompt.reference).encode())
+    return digest.hexdigest()[:16]
 
 
 class Evaluation:
@@ -49,16 +73,11 @@ class Evaluation:
         return groups
 
     def _task(self, name: str, player: Player, prompt: Prompt, attempt: int, version: int) -> Task:
-        own, shared, training = self._config.data.eval[name], self._config.evaluation, self._config.sampling
         return Task(
             id=f"eval-{secrets.token_hex(8)}",
             prompt=prompt,
             version=version,
-            group_size=own.group_size or shared.group_size,
-            max_new_tokens=own.max_new_tokens or training.max_new_tokens,
-            temperature=next(
-                t for t in (own.temperature, shared.temperature, training.temperature) if t is not None
-            ),
+            **_sampling(self._config, name),
             held_out=name,
             attempt=attempt,
             player=player,

@@ -6,8 +6,8 @@ import structlog
 
 from common.config import Config
 from common.messages import Prompt
-from learner.evaluation import Evaluation
-from learner.files import replace_folder
+from learner.evaluation import Evaluation, yardstick
+from learner.files import replace_folder, step_name
 from learner.held_out_scores import held_out_scores, prompt_rewards, reward_change
 from learner.ledger import Evaluated
 from learner.run_folder import RunFolder
@@ -34,13 +34,14 @@ class Evaluator:
         self._trainer, self._folder = trainer, folder
         self._candidate = folder.models / ".candidate"
         self._unreported: dict[str, float] = {}
+        self._yardstick = yardstick(config, prompts)
 
     def before_training(self) -> dict[str, float]:
         """Metrics of version 0, for the first step's line."""
         ledger = self._state.ledger
         if not self._prompts or ledger.version > 0:
             return {}
-        if "before" not in ledger.evaluations:
+        if not self._earlier("before"):
             self._evaluate_now("before")
         return ledger.evaluations["before"].metrics
 
@@ -51,7 +52,7 @@ class Evaluator:
         if self._state.evaluation:
             self._wait()
             self._finish("during")
-        if "after" not in ledger.evaluations or ledger.evaluations["after"].step != ledger.version:
+        if not (after := self._earlier("after")) or after.step != ledger.version:
             self._evaluate_now("after")
         return ledger.evaluations["after"].metrics
 
@@ -73,6 +74,11 @@ class Evaluator:
         """For a step's line: the metrics of one evaluation that has ended, if one has."""
         metrics, self._unreported = self._unreported, {}
         return metrics or self._finish("during")
+
+    def _earlier(self, label: str) -> Evaluated | None:
+        """That evaluation, unless a resume has changed the sets or how they are scored."""
+        found = self._state.ledger.evaluations.get(label)
+        return found if found and found.yardstick == self._yardstick else None
 
     def _evaluate_now(self, label: str) -> None:
         # No version is published meanwhile, so exactly this one samples every token.
@@ -109,7 +115,7 @@ class Evaluator:
         return result.metrics
 
     def _result(self, evaluation: Evaluation, label: str) -> Evaluated:
-        before = self._state.ledger.evaluations.get("before")
+        before = self._earlier("before")
         metrics: dict[str, float] = {}
         rewards = {}
         for name, groups in evaluation.done.items():
@@ -120,7 +126,13 @@ class Evaluator:
             if before:
                 scores |= reward_change(before.prompt_rewards.get(name, {}), rewards[name])
             metrics |= {f"eval/{name}/{key}": value for key, value in scores.items()}
-        return Evaluated(label=label, step=evaluation.step, metrics=metrics, prompt_rewards=rewards)
+        return Evaluated(
+            label=label,
+            step=evaluation.step,
+            metrics=metrics,
+            prompt_rewards=rewards,
+            yardstick=self._yardstick,
+        )
 
     def _keep_if_best(self, result: Evaluated) -> None:
         if not self._config.learner.keep_best_model:
@@ -129,8 +141,12 @@ class Evaluator:
         key = next(
             (k for k in (f"eval/{first}/reward", f"eval/{first}/jepo/bound") if k in result.metrics), ""
         )
-        best = self._state.ledger.evaluations.get("best")
+        best, folder = self._earlier("best"), self._folder.models / "best"
+        if not best and (former := self._state.ledger.evaluations.get("best")):
+            aside = folder.with_name(f"best-{step_name(former.step)}")
+            if folder.exists() and not aside.exists():
+                folder.rename(aside)
         if key and (best is None or result.metrics[key] > best.metrics.get(key, -float("inf"))):
-            replace_folder(self._candidate, self._folder.models / "best")
+            replace_folder(self._candidate, folder)
             self._state.commit(result.model_copy(update={"label": "best"}))
         shutil.rmtree(self._candidate, ignore_errors=True)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from common.config.algorithm import AlgorithmConfig
 from common.errors import InputError
 from learner.checkpoints import verify_given
 from learner.model_info import load_model_info
@@ -11,10 +12,17 @@ from learner.trainer import Trainer
 def export(checkpoint: Path, folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not an empty folder. Choose another.")
-    config = verify_given(checkpoint)
+    # Without the optimiser and a reference model, one device holds what many have trained.
+    config = verify_given(checkpoint).model_copy(update={"algorithm": AlgorithmConfig()})
     trainer = Trainer(config, load_model_info(config.model))
-    trainer.load_state(checkpoint)
+    trainer.policy.load_state(checkpoint, weights_only=True)
     try:
-        trainer.save_model(folder.resolve())
+        if folder.exists():  # it may be the working folder or a mount point, so it is filled, not replaced
+            trainer.save_model(inner := folder / ".model")
+            for entry in list(inner.iterdir()):
+                entry.rename(folder / entry.name)
+            inner.rmdir()
+        else:
+            trainer.save_model(folder.resolve())
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Name another folder.") from None

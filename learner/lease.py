@@ -74,7 +74,8 @@ class Lease:
         left = None
         while True:
             try:
-                return self.write()
+                # No new worker may join under the last learner's settings, which may be what ended it.
+                return self.write(("DEL", self.keys.settings))
             except Superseded:
                 before, left = left, self.connection.call(lambda r: r.pttl(self.keys.lease))
             if before is None:

@@ -60,6 +60,8 @@ class Evaluated(Message):
     metrics: dict[str, float]
     prompt_rewards: dict[str, dict[str, float]]
     """By held-out set and prompt, so that two evaluations can be compared in pairs."""
+    yardstick: str
+    """Evaluations with another are forgotten."""
 
 
 Event = Issued | Arrived | Filtered | Dropped | Stepped | Submitted | Configured | Evaluated
@@ -173,7 +175,8 @@ class Ledger(Message):
             case Configured():
                 self._configure(event.config)
             case Evaluated():
-                self.evaluations[event.label] = event
+                alike = {label: e for label, e in self.evaluations.items() if e.yardstick == event.yardstick}
+                self.evaluations = alike | {event.label: event}
 
     def _wait_for(self, group: Group) -> None:
         self.waiting[group.task.id] = group

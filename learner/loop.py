@@ -4,7 +4,6 @@ import time
 from dataclasses import dataclass, field
 
 import structlog
-from safetensors import SafetensorError
 
 from common.config import Config
 from common.messages import Scored
@@ -169,7 +168,7 @@ class Loop:
             with self.state.changed:
                 self.state.journal.begin_segment(self.state.ledger)
             self.checkpoints.save(self.trainer, self.config, version)
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             log.error(
                 "checkpoint not written; the last one and the journal still hold the run", error=str(error)
             )

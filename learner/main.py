@@ -94,7 +94,8 @@ class _Learner:
             for key, (old, new) in changed.items():
                 log.info("setting changed", key=key, old=old, new=new, step=ledger.version)
             self.folder.record_changes(ledger.version, changed)
-        if ledger.config != self.config:
+        # Equal settings can have two digests, as when a reward's options change places.
+        if ledger.config != self.config or ledger.config.scoring != self.config.scoring:
             self.state.commit(Configured(config=self.config))
             self.trainer.configure(self.config)
         self.folder.write_config(self.config)

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from common.config.model import ModelConfig
-from common.errors import InputError
+from common.errors import InputError, first_line
 
 _HUB_OPTIONS = ("trust_remote_code", "subfolder", "cache_dir", "local_files_only")
 
@@ -41,7 +41,7 @@ def load_model_info(model: ModelConfig) -> ModelInfo:
         config = AutoConfig.from_pretrained(model.name, **{**model.options, **where})
         tokenizer = AutoTokenizer.from_pretrained(model.name, **where)
     except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise InputError(f"model.name: cannot load '{model.name}' (is the name right?): {cause}") from None
     try:
         generation = GenerationConfig.from_pretrained(model.name, **where)

@@ -59,6 +59,8 @@ def recover(config: Config, trainer: Trainer, journal: Journal, checkpoints: Che
             )
         _load_start(config, trainer)
         journal.begin_segment(ledger := Ledger(config=config))
+        if config.run.branch_from:  # the other run may rotate its checkpoint away
+            checkpoints.save(trainer, config, 0)
         return ledger
     try:
         ledger = _load_checkpoint(config, trainer, journal, checkpoints)

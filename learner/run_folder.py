@@ -19,7 +19,8 @@ MAX_SAMPLES_BYTES = 64 * 2**20
 
 
 def _line(record: dict[str, Any]) -> bytes:
-    return json.dumps(record, allow_nan=False, default=str).encode() + b"\n"
+    # A row's answer may hold NaN or infinity, which JSON lacks, so they are written as text.
+    return json.dumps(json.loads(json.dumps(record, default=str), parse_constant=str)).encode() + b"\n"
 
 
 def _cut_after(path: Path, step: int) -> None:

@@ -1,5 +1,6 @@
 """What `rollstream run` shows: the roles' logs, and on a terminal a progress bar in place of step lines."""
 
+import contextlib
 import json
 import sys
 from datetime import datetime
@@ -8,7 +9,11 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from common.logs import configure_logs, render_for_people
+from common.logs import configure_logs, render_for_people, write_line
+
+
+def _terminal_may_be_gone() -> contextlib.suppress:
+    return contextlib.suppress(OSError)
 
 
 class Display:
@@ -38,15 +43,16 @@ class Display:
 
     def __exit__(self, *_: object) -> None:
         if self._terminal:
-            self._progress.stop()
+            with _terminal_may_be_gone():
+                self._progress.stop()
 
     def show(self, event: dict[str, Any]) -> None:
         now = datetime.now().astimezone().isoformat()
         if not self._terminal:
-            sys.stderr.write(json.dumps({"level": "info", "timestamp": now, **event}) + "\n")
-            sys.stderr.flush()
+            write_line(json.dumps({"level": "info", "timestamp": now, **event}))
         elif event["event"] == "step" and event["role"] == "learner":
-            self._advance(event)
+            with _terminal_may_be_gone():
+                self._advance(event)
         else:
             self._print(render_for_people(None, "", {"level": "info", **event, "timestamp": now}))
 
@@ -59,4 +65,5 @@ class Display:
         )
 
     def _print(self, line: str) -> None:
-        self._progress.console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        with _terminal_may_be_gone():
+            self._progress.console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)

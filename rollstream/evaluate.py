@@ -20,6 +20,7 @@ def evaluate(config: Config, as_json: bool) -> None:
         values["model"] |= {"lora": None}
         values["data"] |= {"train": [], "submitted": False}
         values["learner"] |= {"steps": 0, "devices": 1, "keep_best_model": False}
+        values["generator"] |= {"replicas": max(1, config.generator.replicas)}
         values["weights"] = {}
         launch(Config.model_validate(values), redis_url=None)
         scores = read_summary(Path(folder))["evaluation"]["before"]

@@ -8,11 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from common.config import Config
-from common.errors import InputError
+from common.errors import InputError, first_line
 from learner.ledger import Ledger
 from learner.model_info import ModelInfo
 from learner.policy.head import logits_at_once
-from learner.policy.loading import add_adapter, choose_dtype, first_line, refuse_quantised
+from learner.policy.loading import add_adapter, choose_dtype, refuse_quantised
 
 
 def estimate_memory(config: Config, info: ModelInfo, prompt_tokens: int) -> dict[str, dict[str, int]]:

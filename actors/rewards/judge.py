@@ -70,7 +70,7 @@ class Judge(BuiltIn):
     """The mark that earns 1."""
     body: dict[str, Any] = Field(default_factory=lambda: {"temperature": 0})
     """Further fields of each request."""
-    request_timeout: float = Field(60, gt=0)
+    request_timeout_s: float = Field(60, gt=0)
     """Seconds for one try."""
     retries: int = Field(4, ge=0, le=100)
     """Further tries after a time-out, a lost connection, status 408, 429 or 5xx, or a reply with no mark."""
@@ -156,7 +156,7 @@ class Judge(BuiltIn):
         content = bytearray()
         try:
             async with (
-                asyncio.timeout(self.request_timeout),
+                asyncio.timeout(self.request_timeout_s),
                 self._client.stream("POST", url, json=body) as reply,
             ):
                 async for chunk in reply.aiter_bytes():
@@ -164,7 +164,7 @@ class Judge(BuiltIn):
                     if len(content) > _MAX_REPLY_BYTES:
                         raise BadCall(f"the judge's reply is over the limit of {_MAX_REPLY_BYTES:,} bytes")
         except TimeoutError:
-            raise _Again(f"no reply came within {self.request_timeout:g} s") from None
+            raise _Again(f"no reply came within {self.request_timeout_s:g} s") from None
         except httpx.HTTPError as error:
             raise _Again(f"the request to {url.host} failed: {self._quote(repr(error))}") from None
         text = content.decode(errors="replace")

@@ -75,7 +75,7 @@ class InChildren:
         self, reward: RewardConfig, kind: Literal["reward", "split", "built-in"], max_steps: int | None = None
     ) -> None:
         self._reward = reward
-        self._seconds = reward.timeout or DEFAULT_SECONDS
+        self._seconds = reward.timeout_s or DEFAULT_SECONDS
         self._spec = reward.model_dump(include={"use", "args", "folder"})
         self._spec |= {"kind": kind, "timeout": self._seconds, "max_steps": max_steps}
         self.concurrency = reward.concurrency or 1
@@ -131,11 +131,11 @@ class OfBuiltIn:
     def __init__(self, reward: RewardConfig) -> None:
         self.built_in: BuiltIn = make(reward.use, reward.args, reward.folder)
         self._label = reward.label
-        self._seconds = reward.timeout or self.built_in.default_timeout or DEFAULT_SECONDS
+        self._seconds = reward.timeout_s or self.built_in.default_timeout or DEFAULT_SECONDS
         self._is_async = inspect.iscoroutinefunction(self.built_in.score)
         self.concurrency = reward.concurrency or (ASYNC_CALLS if self._is_async else 1)
         self._turns = asyncio.Semaphore(self.concurrency)
-        self._children = InChildren(reward.model_copy(update={"timeout": self._seconds}), "built-in")
+        self._children = InChildren(reward.model_copy(update={"timeout_s": self._seconds}), "built-in")
 
     async def start(self) -> None:
         if self.built_in.runs_in == "worker":

@@ -37,7 +37,7 @@ def failed_load(error: BaseException) -> str:
 
 
 def too_slow(seconds: float) -> str:
-    return f"it ran past its time limit of {seconds:g} s (the reward's `timeout`)"
+    return f"it ran past its time limit of {seconds:g} s (the reward's `timeout_s`)"
 
 
 def cause_of_death(status: int) -> str:

@@ -116,7 +116,7 @@ BREAKS = {
     ),
     "resume-forgets-the-optimiser": Break(
         "learner/policy/state.py",
-        'if f"step/{name}" in files:',
+        'if optimizer and f"step/{name}" in files:',
         "if False:",
         "tests/policy/test_files.py::test_a_resumed_policy_goes_on_bit_for_bit",
     ),

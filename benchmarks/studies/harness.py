@@ -86,7 +86,7 @@ def _train(folder: Path, settings: Settings) -> dict[str, Any]:
     server = RedisServer(folder)
     project = Project(folder, settings["model"]["name"]).use_redis(server)
     try:
-        project.env["ROLLSTREAM_LOG_LEVEL"] = "warning"
+        project.env["ROLLSTREAM_LOG_LEVEL"] = "info"
         project.settings = settings
         project.configure(run={"dir": "run"}, generator={"engine": "transformers"})
         workers = [project.reward_worker(), project.generator()]

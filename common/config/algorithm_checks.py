@@ -34,6 +34,8 @@ def check_algorithm(
     else:
         refuse_changes(algorithm, ["priorzero"], f"algorithm.name is {algorithm.name}")
         _check_advantage(algorithm, sampling)
+    if not algorithm.dynamic_sampling:
+        refuse_changes(algorithm, ["dynamic_sampling_batches"], "algorithm.dynamic_sampling is off")
     _check_loss(algorithm)
     _check_truncation(algorithm, sampling, weights)
     _check_gates(rewards)

@@ -27,7 +27,7 @@ class RewardConfig(Section):
     """Pay this reward only where another is high enough."""
     args: Options = Field(default_factory=dict)
     """Options of a built-in reward, or further keyword arguments of the function or its factory."""
-    timeout: float | None = Field(None, gt=0, le=86_400)
+    timeout_s: float | None = Field(None, gt=0, le=86_400)
     """Seconds that one call may take. Default: 60, but 10 for `math` and 600 for `judge`."""
     memory_gb: float = Field(4.0, gt=0)
     """Memory that the function's process may take on top of what it held once loaded."""

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from common.config.model import LoraConfig, ModelConfig
-from common.errors import InputError
+from common.errors import InputError, first_line
 from learner.model_info import ModelInfo
 
 
@@ -107,7 +107,3 @@ def adapter_off(model: Any) -> Iterator[None]:
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
-
-
-def first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)

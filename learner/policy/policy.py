@@ -144,10 +144,10 @@ class Policy:
     def save_state(self, folder: Path) -> None:
         state.save(folder, self._parameters, self._optimizer, self._ranks)
 
-    def load_state(self, folder: Path) -> None:
+    def load_state(self, folder: Path, *, weights_only: bool = False) -> None:
         self.before_update()
         with memory_advice(_SMALLER_MODEL):
-            state.load(folder, self._parameters, self._optimizer, self._ranks)
+            state.load(folder, self._parameters, None if weights_only else self._optimizer, self._ranks)
         self._optimizer.zero_grad()
 
     def save_model(self, folder: Path, adapter_folder: Path) -> None:

@@ -4,10 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.errors import first_line
 from learner.rows import Row
 
 from .attention import TreeAttention, UnsupportedError, has_kernel
-from .loading import autocast, first_line
+from .loading import autocast
 from .network import Network, Route
 from .packing import MicroBatch, Tree
 

@@ -49,7 +49,7 @@ def save(
 
 
 def load(
-    folder: Path, parameters: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer, ranks: Ranks
+    folder: Path, parameters: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer | None, ranks: Ranks
 ) -> None:
     with ExitStack() as stack, torch.no_grad():
         paths = sorted(folder.glob("policy-*.safetensors"))
@@ -63,10 +63,11 @@ def load(
         saved = {key: file.get_slice(key).get_shape() for key, file in files.items() if "weight/" in key}
         if saved != {f"weight/{name}": list(parameter.shape) for name, parameter in parameters.items()}:
             raise InputError(f"the checkpoint in {folder} does not fit this model.name and model.lora")
-        optimizer.state.clear()
+        if optimizer:
+            optimizer.state.clear()
         for name, parameter in parameters.items():
             parameter.copy_(placed_like(read(f"weight/{name}"), parameter))
-            if f"step/{name}" in files:
+            if optimizer and f"step/{name}" in files:
                 state = {key: placed_like(read(f"{key}/{name}"), parameter) for key in _MOMENTS}
                 optimizer.state[parameter] = {
                     "step": read(f"step/{name}").to(ranks.device, copy=True),

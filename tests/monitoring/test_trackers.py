@@ -12,6 +12,7 @@ from learner.trackers.follow import follow
 from tests.support.monitoring import append_lines, warnings_of
 
 KEY = "0123456789abcdef" * 2 + "01234567"
+PRIVATE = "a-private-path"
 OFFLINE = {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
@@ -60,6 +61,7 @@ def test_tensorboard_gets_one_curve_across_a_kill_while_another_tracker_fails(pi
 @pytest.fixture
 def config(tmp_path):
     values = {"run": {"dir": "run"}, "model": {"name": "m"}, "data": {"submitted": True}}
+    values["environment"] = {"use": "openenv", "args": {"url": f"http://localhost/{PRIVATE}"}}
     config = build_config(values | {"rewards": [{"use": "math"}]}, tmp_path, [])
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "config.yaml").write_text(dump_config(config))
@@ -96,6 +98,7 @@ def test_weights_and_biases_gets_each_step_once_under_one_id(config, tmp_path, m
     ids, rows = set(), []
     for file in sorted((tmp_path / "run").glob("trackers/wandb/offline-run-*/*.wandb")):
         data, at = file.read_bytes(), 7  # a LevelDB log: a header, then checksum, length and type per record
+        assert PRIVATE.encode() not in data
         while at < len(data):
             size = int.from_bytes(data[at + 4 : at + 6], "little")
             record, at = Record.FromString(data[at + 7 : at + 7 + size]), at + 7 + size

@@ -32,3 +32,22 @@ def test_the_learner_does_not_wait_for_an_evaluation_in_between(pipeline):
     assert [event["step"] for event in learner.events("evaluated")] == [0]
     hold.unlink()
     assert [event["step"] for event in learner.finish().events("evaluated")] == [0, 2, 12]
+
+
+def test_a_new_held_out_set_is_scored_anew_and_compared_with_nothing(pipeline):
+    pipeline.configure(data={"eval": "test.jsonl"}, learner={"steps": 2, "keep_best_model": True}).train()
+    former = pipeline.summary()["evaluation"]["best"]["step"]
+    (pipeline.folder / "test.jsonl").rename(pipeline.folder / "moved.jsonl")
+    assert not pipeline.learner("data.eval=moved.jsonl").finish().events("evaluating")
+
+    pipeline.write_rows("test.jsonl", range(2000, 2003))
+    pipeline.train()
+    evaluations = pipeline.summary()["evaluation"]
+    assert {label: each["eval/test/prompts"] for label, each in evaluations.items()} == {
+        "best": 3,
+        "after": 3,
+    }
+    assert {path.name for path in (pipeline.run_dir / "models").iterdir()} == {
+        "best",
+        f"best-step-{former:08d}",
+    }

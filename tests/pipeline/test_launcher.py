@@ -57,6 +57,27 @@ print(len(result.metrics()), result.model)
         assert expected in done.stderr
 
 
+@pytest.mark.parametrize("output", ["os.pipe()", "os.openpty()"], ids=["pipe", "terminal"])
+def test_a_run_whose_output_is_closed_still_stops_with_a_checkpoint(project, output):
+    project.configure(learner={"steps": 10**6, "checkpoint_every": 10**6})
+    hang_up_after_a_step = f"""
+import os, signal, sys, threading
+reader, writer = {output}
+os.dup2(writer, 2)
+sys.stderr = open(2, "w", closefd=False)
+
+def read():
+    while not os.path.exists("run/metrics.jsonl"):
+        os.read(reader, 2**16)
+    os.close(reader)
+    os.kill(os.getpid(), signal.SIGHUP)
+
+threading.Thread(target=read, daemon=True).start()
+"""
+    project.start("run", "config.yaml", sabotage=hang_up_after_a_step).popen.wait(300)
+    assert (project.run_dir / f"checkpoints/step-{project.summary()['steps']:08d}").is_dir()
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends children with their parent")
 def test_a_killed_launcher_leaves_no_process(project):
     run = project.start("run", "config.yaml", forked=False)
@@ -153,7 +174,7 @@ def test_eval_scores_any_model_on_named_sets(project):
         }
     )
     model = project.settings["model"]["name"]
-    project.configure(model={"name": "./absent"})
+    project.configure(model={"name": "./absent"}, generator={"replicas": 0})
     scores = json.loads(
         project.start("eval", "config.yaml", "--model", model, "--json", forked=False).finish().stdout
     )

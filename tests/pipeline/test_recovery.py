@@ -8,6 +8,7 @@ import sys
 from safetensors.torch import load_file
 
 from common.keys import Keys
+from learner.run_folder import RunFolder
 from tests.support.pipeline import read_lines
 from tests.support.sabotage import DIE_AFTER_STEP, SAVE_WHEN_REVIVED, die_after, same_bits
 
@@ -125,6 +126,30 @@ def test_settings_change_on_resume_or_are_refused_by_name(pipeline):
     assert pipeline.summary()["ledger"]["trained"] == 40
 
 
+def test_a_rewards_options_may_change_places_on_resume(pipeline):
+    pipeline.configure(rewards=[{"use": "rewards.py:sevens", "args": {"a": 1, "b": 2}}])
+    pipeline.reward_worker(), pipeline.generator()
+    die_after(pipeline, 2)
+    pipeline.learner("learner.steps=5", "rewards=[{use: 'rewards.py:sevens', args: {b: 2, a: 1}}]").finish()
+    assert pipeline.summary()["ledger"]["trained"] == 20
+
+
+def test_no_worker_joins_under_the_settings_of_a_learner_that_is_gone(pipeline, redis_server):
+    pipeline.learner().wait_for_event("ready")
+    pipeline.processes[0].kill()
+    settings = Keys("default", pipeline.run_id()).settings
+    assert redis_server.client.exists(settings)
+    pipeline.learner(sabotage="import learner.main; learner.main.Trainer = lambda *_: exit(7)").finish(7)
+    assert not redis_server.client.exists(settings)
+
+
+def test_an_answer_that_json_cannot_hold_is_written_as_text(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.append_step({"step": 1}, [{"step": 1, "answer": [float("inf"), float("nan"), 0.5]}])
+    folder.close()
+    assert read_lines(tmp_path / "samples.jsonl") == [{"step": 1, "answer": ["Infinity", "NaN", 0.5]}]
+
+
 def test_a_second_learner_on_the_folder_is_refused(pipeline):
     first = pipeline.learner()
     first.wait_for_event("ready")
@@ -156,8 +181,12 @@ def test_kept_models_export_and_branching(pipeline):
     assert pipeline.summary()["evaluation"]["best"]["step"] == 20
     assert same_bits(run / "models/best" / weights, run / "model" / weights)
 
-    pipeline.start("export", "run/checkpoints/step-00000010", "exported").finish()
-    assert same_bits(pipeline.folder / "exported" / weights, run / "models/step-00000010" / weights)
+    (empty := pipeline.folder / "empty").mkdir()
+    inode = empty.stat().st_ino
+    for name in ("exported", "empty"):
+        pipeline.start("export", "run/checkpoints/step-00000010", name).finish()
+        assert same_bits(pipeline.folder / name / weights, run / "models/step-00000010" / weights)
+    assert empty.stat().st_ino == inode
     assert (
         "not an empty folder"
         in pipeline.start("export", "run/checkpoints/step-00000010", "exported").finish(2).stderr
@@ -173,6 +202,8 @@ def test_kept_models_export_and_branching(pipeline):
     )
     assert same_bits(pipeline.folder / "branch/model" / weights, run / "models/step-00000010" / weights)
     assert json.loads((pipeline.folder / "branch/summary.json").read_text())["steps"] == 1
+    start = load_file(pipeline.folder / "branch/checkpoints/step-00000000/policy-00000.safetensors")
+    assert start["step/model.norm.weight"] == 10, "the branch no longer needs the other run"
 
 
 def test_two_ranks_under_torchrun_publish_and_their_run_replays_on_one(pipeline):

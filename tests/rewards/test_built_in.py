@@ -67,7 +67,7 @@ def test_regex():
 
 
 def test_a_pattern_that_backtracks_for_ever_costs_one_score(tmp_path):
-    reward = {"use": "regex", "args": {"pattern": "^(a+)+$"}, "timeout": 1}
+    reward = {"use": "regex", "args": {"pattern": "^(a+)+$"}, "timeout_s": 1}
     scores = score_one(tmp_path, reward, ["aa", "a" * 60 + "b", "b"])
     assert scores.rewards == {"regex": [1, None, 0]}
     assert "time limit" in scores.errors[0].traceback

@@ -55,7 +55,7 @@ def test_a_function_may_use_alarms(tmp_path):
         ("sys.exit(0)", {}, ["mine.py", "SystemExit"]),
         ("os._exit(7)", {}, ["exit status 7"]),
         ("os.kill(os.getpid(), signal.SIGSEGV)", {}, ["mine.py", "signal 11"]),
-        ("time.sleep(3600)", {"timeout": 2}, ["time limit of 2 s"]),
+        ("time.sleep(3600)", {"timeout_s": 2}, ["time limit of 2 s"]),
         ("x = b'x' * 2**27; time.sleep(3600)", {"memory_gb": 0.05}, ["memory limit of 0.05 GB"]),
     ],
 )
@@ -81,7 +81,7 @@ def test_a_batch_functions_wrong_result_costs_its_group_alone(tmp_path):
 
 @pytest.mark.parametrize("fault", ["sleep", "os._exit(1)", "time.sleep(3600)"])
 def test_an_async_fault_spares_the_calls_beside_it(tmp_path, fault):
-    scores = score_one(tmp_path, own(tmp_path, OBEYS, "waiting", timeout=1.5), ["pass", fault, "pass"])
+    scores = score_one(tmp_path, own(tmp_path, OBEYS, "waiting", timeout_s=1.5), ["pass", fault, "pass"])
     assert scores.rewards == {"waiting": [1, None, 1]}
     assert [error.completions for error in scores.errors] == [[1]]
 

@@ -108,7 +108,7 @@ def test_requests_are_spaced_by_the_rate_limit(server, tmp_path, clock):
 def test_a_silent_judge_is_an_error_and_not_a_zero(server, tmp_path, clock):
     release = threading.Event()
     server.answer = lambda _: release.wait(60) and None
-    scores = score_one(tmp_path, server.reward(request_timeout=0.2, retries=1), ["a"])
+    scores = score_one(tmp_path, server.reward(request_timeout_s=0.2, retries=1), ["a"])
     release.set()
     assert scores.rewards == {"judge": [None]}
     assert "2 tries; on the last, no reply came within 0.2 s" in scores.errors[0].traceback

@@ -123,7 +123,7 @@ def test_no_text_breaks_the_search_for_an_answer(pieces):
 def test_a_tower_of_exponents_is_wrong_counted_and_costs_no_other_score(tmp_path):
     before = set(psutil.Process().children(recursive=True))
     texts = ["9", "8", r"\boxed{9^{9^{9^{9}}}}", r"\boxed{3^2}", r"\boxed{2^3}", "9", "9", "1"]
-    scores = score_one(tmp_path, {"use": "math", "timeout": 3}, texts, answer="9")
+    scores = score_one(tmp_path, {"use": "math", "timeout_s": 3}, texts, answer="9")
     assert scores.rewards == {"math": [1, 0, 0, 1, 0, 1, 1, 0]}
     assert scores.metrics == {"rewards/math/unchecked": [0, 0, 1, 0, 0, 0, 0, 0]}
     assert set(psutil.Process().children(recursive=True)) <= before
@@ -132,7 +132,7 @@ def test_a_tower_of_exponents_is_wrong_counted_and_costs_no_other_score(tmp_path
 def test_the_hard_answer_cases(shared_data, tmp_path):
     cases = rows(shared_data / "answer_cases.jsonl")
     groups = [group_of([case["completion"]], case["answer"]) for case in cases]
-    scores = score_all(tmp_path, [{"use": "math", "timeout": 3}], groups)
+    scores = score_all(tmp_path, [{"use": "math", "timeout_s": 3}], groups)
     assert [s.rewards["math"][0] for s in scores] == [case["correct"] for case in cases]
 
 
