@@ -109,7 +109,7 @@ class Generator:
                 )
             async with asyncio.timeout(self._config.generator.task_timeout_s):
                 completions = await self._complete(group)
-            group = Group(task=task, completions=completions, generator=member.name)
+            group = Group(task=task, completions=completions)
         except RunError:
             raise
         except TimeoutError:

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import structlog
 
 from common.connection import Closed, Connection
-from common.errors import RunError
+from common.errors import RunError, Signalled
 from common.health import report_health
 from common.keys import Keys
 from common.messages import BadMessage, Group, Message, Settings, WorkerStatus, decode, encode
@@ -197,7 +197,7 @@ class Worker:
             self._connection.stop_waiting()
             if self._member:
                 self._member.leaving.set()
-        raise RunError("Stopped by a signal.")
+        raise Signalled("Stopped by a signal.")
 
     async def _find_run(self, last: Member | None) -> Member | None:
         """A new membership, or `last` if its run has finished in the meantime."""

@@ -18,6 +18,10 @@ class InputError(RunError):
     exit_status = 2
 
 
+class Signalled(RunError):
+    """The user has stopped the command, which is no fault."""
+
+
 class QueueFull(RunError):
     """The learner has as many submitted prompts waiting as `data.max_submitted` allows."""
 

@@ -191,7 +191,6 @@ class Group(Message):
 
     task: Task
     completions: list[Completion] = Field(default_factory=list)
-    generator: str = ""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

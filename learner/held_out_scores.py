@@ -76,7 +76,7 @@ def held_out_scores(groups: Sequence[Scored], rewards: dict[str, float], config:
         scores["reward_error_ratio"] = sum(map(len, failed)) / len(completions)
     if values := list(rewards.values()):
         scores |= _with_interval("reward", fmean(values), bootstrap_interval(values))
-    for name in sorted({name for scored in groups for name in scored.scores.rewards}):
+    for name in dict.fromkeys(name for scored in groups for name in scored.scores.rewards):
         if by_prompt := _values_by_prompt(groups, name):
             scores[f"rewards/{name}/mean"] = fmean(map(fmean, by_prompt))
     return scores | _pass_rates(groups, config)

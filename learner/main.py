@@ -13,7 +13,7 @@ import structlog
 
 from common.config import Config, load_config
 from common.connection import Closed, Connection
-from common.errors import RunError
+from common.errors import RunError, Signalled
 from common.keys import Keys
 from common.messages import Prompt, Settings
 from learner.checkpoints import Checkpoints
@@ -54,7 +54,7 @@ def learn(config: Config, connection: Connection) -> None:
         with contextlib.ExitStack() as stack:
             _Learner(config, connection, stack).run()
     except (Stopped, Closed):
-        raise RunError("Stopped by a signal. The same command resumes the run.") from None
+        raise Signalled("Stopped by a signal. The same command resumes the run.") from None
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise

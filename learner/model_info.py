@@ -1,5 +1,6 @@
 """What is known of a model without loading its weights."""
 
+import json
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from common.config.load import read_text
 from common.config.model import ModelConfig
 from common.errors import InputError, first_line
 
@@ -26,10 +28,29 @@ class ModelInfo:
         """The config and tokenizer as workers load them, without the model's sampling defaults."""
         with tempfile.TemporaryDirectory() as folder:
             self.config.save_pretrained(folder)
-            self.tokenizer.save_pretrained(folder)
+            self.tokenizer.save_pretrained(
+                folder, save_jinja_files=False
+            )  # named ones would go in a subfolder
+            for name in ("config.json", "tokenizer_config.json"):
+                _point_to_code(Path(folder, name), self.config.name_or_path)
             GenerationConfig(eos_token_id=self.stop_ids).save_pretrained(folder)
             paths = [path for path in Path(folder).iterdir() if path.is_file() and path.suffix != ".py"]
             return {path.name: path.read_bytes() for path in sorted(paths)}
+
+
+def _point_to_code(file: Path, model: str) -> None:
+    """No code crosses Redis, so workers take a model's own from where the learner found it."""
+
+    def pointed(entry: Any) -> Any:
+        if isinstance(entry, list):
+            return list(map(pointed, entry))
+        return f"{model}--{entry}" if entry and "--" not in entry else entry
+
+    values = json.loads(file.read_bytes())
+    if isinstance(classes := values.get("auto_map"), dict):
+        file.write_text(
+            json.dumps(values | {"auto_map": {key: pointed(each) for key, each in classes.items()}})
+        )
 
 
 def load_model_info(model: ModelConfig) -> ModelInfo:
@@ -43,6 +64,11 @@ def load_model_info(model: ModelConfig) -> ModelInfo:
     except (OSError, ValueError) as error:
         cause = first_line(error)
         raise InputError(f"model.name: cannot load '{model.name}' (is the name right?): {cause}") from None
+    if model.chat_template:
+        # Jinja turns every kind of line end into \n by itself.
+        tokenizer.chat_template = read_text(Path(model.chat_template), "chat template")
+        if not tokenizer.chat_template.strip():
+            raise InputError(f"model.chat_template: {model.chat_template} is empty")
     try:
         generation = GenerationConfig.from_pretrained(model.name, **where)
     except OSError:

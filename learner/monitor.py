@@ -156,8 +156,8 @@ class Monitor:
             )
 
     def _log(self, troubles: list[Trouble], now: float) -> None:
-        self._warned = {trouble.name: self._warned.get(trouble.name, now - _REMIND_S) for trouble in troubles}
+        """A trouble that comes and goes near its limit is logged no more often than one that stays."""
         for trouble in troubles:
-            if self._warned[trouble.name] <= now - _REMIND_S:
+            if self._warned.get(trouble.name, -float("inf")) <= now - _REMIND_S:
                 self._warned[trouble.name] = now
                 log.warning(f"{trouble.text}. {trouble.advice}", warning=trouble.name)

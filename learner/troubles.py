@@ -87,11 +87,22 @@ def _truncated(history: History, config: Config) -> Iterator[Trouble]:
     # A game that is lost at its turn limit is no trouble.
     key = "episodes/token_limit_ratio" if config.environment else "completions/clipped_ratio"
     if share := _mostly(history, key, _MOST | {_SOME_STEPS: 0.85}):
+        paid = any(reward.use == "finished" for reward in config.rewards)
+        by_reward = "wait for the `finished` reward to teach it" if paid else "add the `finished` reward"
         yield Trouble(
             "truncated",
             f"most completions are truncated at {config.sampling.max_new_tokens} tokens ({share})",
-            "Raise sampling.max_new_tokens, ask for brevity, or add the `finished` reward. If no completion "
+            f"Raise sampling.max_new_tokens, ask for brevity, or {by_reward}. If no completion "
             "ever ends, check the chat template with `rollstream check`.",
+        )
+
+
+def _malformed(history: History, config: Config) -> Iterator[Trouble]:
+    if share := _mostly(history, "jepo/malformed_ratio", _MOST):
+        yield Trouble(
+            "malformed",
+            f"most of JEPO's chains are malformed: they are empty, or lack the marker ({share})",
+            "Ask for algorithm.jepo.marker in the prompt, or raise sampling.max_new_tokens.",
         )
 
 
@@ -170,6 +181,7 @@ _RULES = (
     _failing_reward,
     _no_signal,
     _truncated,
+    _malformed,
     _entropy_collapse,
     _gap_growing,
     _too_stale,

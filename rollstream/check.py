@@ -50,6 +50,9 @@ def examine(config: Config) -> Report:
     lengths = [length for found in surveys for length in found.lengths]
     limit = prompt_limit(config, info)
     questions = {key: origin for found in surveys for key, origin in found.questions.items()}
+    plain = examples or tried
+    shown = asyncio.run(_as_shown(config, info, plain))
+    added = [len(a.token_ids) - len(b.token_ids) for a, b in zip(shown, plain, strict=True)]
     examined = sum(found.examined for found in surveys)
     report = {
         "rows": data.rows,
@@ -59,9 +62,8 @@ def examine(config: Config) -> Report:
         "duplicates": sum(found.duplicates for found in surveys),
         "prompt_limit": limit,
         "prompt_tokens": _spread(lengths),
-        "examples": [
-            _example(prompt, info) for prompt in asyncio.run(_as_shown(config, info, examples or tried))
-        ],
+        "environment_tokens": max(added, default=0),
+        "examples": [_example(prompt, info) for prompt in shown],
         "sources": [
             _source(source, found, weight / sum(data.weights))
             for source, found, weight in zip(data.sources, surveys, data.weights, strict=True)
@@ -168,6 +170,11 @@ async def _try_rewards(config: Config, info: ModelInfo, prompts: list[Prompt]) -
 
 def _warnings(report: Report, surveys: list[Survey]) -> list[str]:
     warnings = []
+    if report["prompt_tokens"].get("max", 0) + report["environment_tokens"] > report["prompt_limit"]:
+        warnings.append(
+            "With the tools and the first observation, the longest prompts are over the limit, so their "
+            "episodes would fail. Raise data.max_prompt_tokens."
+        )
     for source, found in zip(report["sources"], surveys, strict=True):
         if 10 * found.skipped.total() > found.examined:
             share = found.skipped.total() / found.examined

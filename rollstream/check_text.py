@@ -55,6 +55,8 @@ def _training(report: dict[str, Any]) -> list[str]:
             f"prompt tokens: {tokens['min']:,} to {tokens['max']:,}, median {tokens['median']:,}, "
             f"limit {report['prompt_limit']:,}"
         )
+        if added := report["environment_tokens"]:
+            lines.append(f"  tools and the first observation add up to {added:,} in the rows tried")
         lines.append(
             f"{sum(report['skipped'].values()):,} skipped, {report['duplicates']:,} duplicates (kept)"
         )

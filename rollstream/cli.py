@@ -224,9 +224,9 @@ def main() -> None:
         os.environ.setdefault(variable, value)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack the letters of a row
-    configure_logs("rollstream")
+    configure_logs("command")
     try:
         app(prog_name="rollstream")
     except RunError as error:
-        print_last_words(printable(str(error)))
+        print_last_words(error)
         sys.exit(error.exit_status)

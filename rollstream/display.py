@@ -1,4 +1,4 @@
-"""What `rollstream run` shows: the roles' logs, and on a terminal a progress bar in place of step lines."""
+"""What `rollstream run` shows: the roles' logs, and on a terminal a progress bar for most step lines."""
 
 import contextlib
 import json
@@ -10,6 +10,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from common.logs import configure_logs, render_for_people, write_line
+
+_STEP_LINES = 20
+_STEPS_WITHOUT_END = 1000
 
 
 def _terminal_may_be_gone() -> contextlib.suppress:
@@ -53,6 +56,8 @@ class Display:
         elif event["event"] == "step" and event["role"] == "learner":
             with _terminal_may_be_gone():
                 self._advance(event)
+            if event["step"] % max(1, (event["steps"] or _STEPS_WITHOUT_END) // _STEP_LINES) == 0:
+                self._print(render_for_people(None, "", event | {"timestamp": now}))
         else:
             self._print(render_for_people(None, "", {"level": "info", **event, "timestamp": now}))
 

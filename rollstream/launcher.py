@@ -14,10 +14,10 @@ import structlog
 
 from common.config import Config, dump_config
 from common.connection import Connection
-from common.errors import InputError, RunError
+from common.errors import InputError, RunError, Signalled
 from rollstream.children import ROLLSTREAM, Child
 from rollstream.display import Display
-from rollstream.private_redis import SOCKET, server_command
+from rollstream.private_redis import SOCKET, has_clients, server_command
 from rollstream.shares import count_cores, find_gpus, share
 
 log = structlog.get_logger()
@@ -49,6 +49,7 @@ class _Launcher:
         self._restart_at: dict[Child, float] = {}
         self._last_step = -float("inf")
         self._signals = 0
+        self._private_redis: str | None = None
         signal.signal(signal.SIGINT, self._count_signal)
         signal.signal(signal.SIGTERM, self._count_signal)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under `nohup`
@@ -78,6 +79,7 @@ class _Launcher:
         self._children.append(Child("redis", command, dict(os.environ), lambda _: None))
         _wait(lambda: (self._folder / SOCKET).exists() or not self._alive("redis"), 30)
         log.info("started a private Redis", url=url)
+        self._private_redis = url
         return url
 
     def _start_role(self, role: str, env: dict[str, str], *arguments: str) -> None:
@@ -97,7 +99,7 @@ class _Launcher:
                 if status is not None and (status != 0 or child.role == "redis"):
                     self._revive(child, status)
             time.sleep(0.05)
-        raise RunError("Stopped by a signal. The same command resumes the run.")
+        raise Signalled("Stopped by a signal. The same command resumes the run.")
 
     def _revive(self, child: Child, status: int) -> None:
         if child not in self._restart_at:
@@ -137,6 +139,10 @@ class _Launcher:
                 child.signal(signal.SIGTERM)
         _wait(lambda: not self._alive("generator", "reward") or self._signals > signals, _WORKER_GRACE_S)
         _wait(lambda: not self._alive("learner") or self._signals > signals, _LEARNER_GRACE_S)
+        if (
+            url := self._private_redis
+        ) and not self._signals:  # workers that were added by hand must see the end
+            _wait(lambda: not has_clients(url), _WORKER_GRACE_S)
         for child in reversed(self._children):
             with contextlib.suppress(OSError):
                 child.end()

@@ -56,10 +56,9 @@ def estimate_memory(config: Config, info: ModelInfo, prompt_tokens: int) -> dict
 def _count_parameters(config: Config, info: ModelInfo) -> tuple[int, int]:
     """Frozen and trained."""
     refuse_quantised(config.model, info)
-    trusted = config.model.trusts_remote_code
     with torch.device("meta"):
         try:
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(info.config), trust_remote_code=trusted)
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(info.config), **config.model.code_options)
         except (ValueError, ImportError) as error:
             raise InputError(f"model.name: cannot build '{config.model.name}': {first_line(error)}") from None
         if config.model.lora:

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
+import redis
+
 from common.errors import InputError
 
 SOCKET = "redis.sock"
@@ -54,6 +56,14 @@ def server_command(folder: Path) -> tuple[list[str], str]:
     }
     arguments = [word for name, value in settings.items() for word in (f"--{name}", value)]
     return [find_server(), *arguments], f"unix://{quote(str(socket))}"
+
+
+def has_clients(url: str) -> bool:
+    try:
+        with redis.Redis.from_url(url, protocol=2, socket_timeout=1, retry=None) as client:
+            return len(client.client_list()) > 1
+    except redis.RedisError:
+        return False
 
 
 def _candidates() -> Iterator[str]:

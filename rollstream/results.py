@@ -12,7 +12,10 @@ from common.logs import printable
 from learner.history import History, Line, column, reward_keys
 
 _STEPS_AVERAGED = 5
-_HELD_OUT = re.compile(r"reward|rewards/.+/mean|jepo/bound|pass@\d+|(search|uniform_search|random)/reward")
+_HELD_OUT = re.compile(
+    r"reward|rewards/.+/mean|jepo/(bound|bound_per_token|malformed_ratio)|pass@\d+"
+    r"|(search|uniform_search|random)/reward"
+)
 
 
 def read_summary(folder: Path) -> dict[str, Any]:

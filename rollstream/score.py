@@ -94,8 +94,8 @@ class _Reader:
         layout = layout.model_copy(update=dict.fromkeys(absent))
         try:
             self._columns = recognise(layout, rows, table.name, reference=False)
-        except InputError as no_prompt:
-            log.info("rewards get empty prompts", reason=str(no_prompt))
+        except InputError:
+            log.info("the file has no prompts, so rewards get empty ones")
             layout = layout.model_copy(update={"template": None, "prompt_column": COMPLETION})
             answer = recognise(layout, [{COMPLETION: "", **row} for row in rows], table.name, False).answer
             self._columns, self._maker = Columns(None, frozenset(), answer, None), None

@@ -12,7 +12,7 @@ from common.config import Config
 from common.errors import InputError
 
 _FEW_CORES = 4
-"""Up to here one idle core is much of the machine, so both sides get them all, and sleep when they wait."""
+"""Up to here one idle core is much of the machine, so both sides get them all."""
 
 
 def count_cores() -> int:
@@ -34,12 +34,12 @@ def find_gpus() -> list[str]:
 def share(config: Config, cores: int, gpus: list[str]) -> list[dict[str, str]]:
     """Variables for the learner, then for each generator."""
     ranks, replicas = config.learner.devices, config.generator.replicas
-    counts, waiting = [ranks, *[replicas] * replicas], {}
     # On-policy, learner and generators take turns, so each side can have every core.
-    if config.algorithm.max_staleness and (gpus or cores > _FEW_CORES):
-        counts = [ranks + replicas] * (1 + replicas)
-    elif config.algorithm.max_staleness:
-        waiting = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY") or "PASSIVE"}
+    taking_turns, few = config.algorithm.max_staleness == 0, cores <= _FEW_CORES and not gpus
+    counts = [ranks, *[replicas] * replicas] if taking_turns or few else [ranks + replicas] * (1 + replicas)
+    # A thread that spins while it waits takes its core from another role, or from the loop that feeds a GPU.
+    sleeping = gpus or (few and not taking_turns)
+    waiting = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY") or "PASSIVE"} if sleeping else {}
     shares = [
         {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // n)), **waiting}
         for n in counts

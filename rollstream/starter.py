@@ -28,7 +28,7 @@ data:
 
 rewards:
   - use: math  # the answer is right
-  - use: my_rewards.py:finished
+  - use: my_rewards.py:brief
 
 sampling:
   group_size: 8
@@ -51,15 +51,14 @@ REWARDS = '''\
 """Your reward functions. List each under `rewards` in config.yaml, then try it with `rollstream check`."""
 
 
-def finished(completion_ids, **columns):
-    """1 for a completion that ends before the length limit, and 0 for one that rambles on.
+def brief(completion_ids, **columns):
+    """1 for a completion of under 24 tokens, and 0 for one that rambles on.
 
     A reward function takes the lists that it names, with one item per completion: `prompts`, `completions`,
     `completion_ids`, and every other column of the data, such as `answer`. It returns one number per
     completion, or None where it does not apply.
     """
-    limit = 24  # sampling.max_new_tokens
-    return [float(len(ids) < limit) for ids in completion_ids]
+    return [float(len(ids) < 24) for ids in completion_ids]
 '''
 
 

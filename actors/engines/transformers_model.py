@@ -11,7 +11,7 @@ from transformers.utils import logging
 
 from .interface import WEIGHTS_FILE, EngineStart
 
-_PASSED_OPTIONS = ("trust_remote_code", "attn_implementation", "experts_implementation")
+_PASSED_OPTIONS = ("attn_implementation", "experts_implementation")
 
 
 def load_model(start: EngineStart, device: torch.device) -> Any:
@@ -37,15 +37,17 @@ def read_weights(start: EngineStart, model: Any) -> list[tuple[torch.Tensor, tor
 
 
 def _from_folder(start: EngineStart) -> Any:
-    given = start.settings.config.model.options
-    options = {"trust_remote_code": False} | {key: given[key] for key in _PASSED_OPTIONS if key in given}
+    given = start.settings.config.model
+    options = given.code_options | {
+        key: given.options[key] for key in _PASSED_OPTIONS if key in given.options
+    }
     if options.get("attn_implementation") not in (None, "eager", "sdpa"):
         kernel = options.pop("attn_implementation")
         structlog.get_logger().info("sampling with sdpa, which takes a mask", attn_implementation=kernel)
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         start.folder,
         dtype=getattr(torch, start.settings.dtype),
-        local_files_only=True,
+        local_files_only=not options["trust_remote_code"],
         output_loading_info=True,
         **options,
     )

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from safetensors import SafetensorError, safe_open
 
+from common.config.fields import LOWEST_TEMPERATURE
 from common.errors import RunError
 from common.messages import Completion, TokenIds
 
@@ -16,8 +17,6 @@ from .drafts import Draft, check_endings, scored, token_limit
 from .interface import WEIGHTS_FILE, Engine, EngineStart
 from .vllm_launch import VllmProcess
 from .watchdog import Watchdog
-
-_LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this
 
 T = TypeVar("T")
 
@@ -52,7 +51,7 @@ class VllmEngine:
         self._process, self._llm = process, process.llm
         self._settings = start.settings
         self._vocabulary = self._llm.model_config.get_vocab_size()
-        self._version = start.version
+        self._swaps = 0  # the cache's salt, since versions repeat after a learner's restart
         self._weights = start.folder / WEIGHTS_FILE
         self._layout = self._read_layout()
         self._ids = itertools.count()
@@ -69,8 +68,8 @@ class VllmEngine:
         self, prompt: TokenIds, n: int, max_new_tokens: int, temperature: float
     ) -> list[Completion]:
         limit = token_limit(prompt, max_new_tokens, self._settings.context_length, self._vocabulary)
-        if 0 < temperature < _LOWEST_TEMPERATURE:
-            raise ValueError(f"vLLM cannot sample at a temperature between 0 and {_LOWEST_TEMPERATURE}")
+        if 0 < temperature < LOWEST_TEMPERATURE:  # vLLM would raise it without a word
+            raise ValueError(f"vLLM cannot sample at a temperature between 0 and {LOWEST_TEMPERATURE}")
         stop_ids = self._settings.stop_ids
         prompts = [[int(token) for token in prompt]] * n
         outputs = await self._outputs_of(prompts, _parameters(limit, temperature, stop_ids))
@@ -129,7 +128,7 @@ class VllmEngine:
                 stream.request_id, stream.has_tokens, stream.start_again = str(next(self._ids)), False, False
                 outputs = await self._llm.add_request(
                     stream.request_id,
-                    tokens_input(prompt, cache_salt=f"version-{self._version}"),
+                    tokens_input(prompt, cache_salt=f"swap-{self._swaps}"),
                     parameters.clone(),
                 )
             while not (output := await outputs.get()).finished:
@@ -153,7 +152,7 @@ class VllmEngine:
                 began = time.monotonic()  # until now it was finishing a token
                 await self._llm.collective_rpc("load_rollstream_weights", args=(str(self._weights),))
                 await self._llm.update_weight_version(str(version))
-                self._version = version
+                self._swaps += 1
                 # A request with no token yet would begin on the old salt's cache, under the new label.
                 unstarted = [stream for stream in self._streams if not stream.has_tokens]
                 for stream in unstarted:

@@ -137,7 +137,7 @@ def engine_arguments(start: EngineStart, device: str, capacity: int) -> dict[str
         **options,
         "model": str(start.folder),
         "dtype": settings.dtype,
-        "trust_remote_code": settings.config.model.trusts_remote_code,
+        **settings.config.model.code_options,
         "max_model_len": settings.context_length,
         "max_num_seqs": capacity,
         "seed": start.seed % 2**32,
@@ -152,8 +152,7 @@ def _cpu_cache_bytes(start: EngineStart, capacity: int) -> int:
     from transformers import AutoConfig
 
     settings = start.settings
-    trusted = settings.config.model.trusts_remote_code
-    config = AutoConfig.from_pretrained(start.folder, trust_remote_code=trusted).get_text_config()
+    config = AutoConfig.from_pretrained(start.folder, **settings.config.model.code_options).get_text_config()
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     per_token = 2 * config.num_hidden_layers * heads * size * (4 if settings.dtype == "float32" else 2)
@@ -165,7 +164,7 @@ def _cpu_cache_bytes(start: EngineStart, capacity: int) -> int:
 
 
 def _cpu_environment(arguments: dict[str, Any]) -> dict[str, str]:
-    variables = {}
+    variables = {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # every healthy start warns of its NUMA policy
     if os.environ["VLLM_CPU_OMP_THREADS_BIND"] == "nobind":
         # The worker then stays in the core's process. Two processes would wait for each other by spinning,
         # and vLLM wants the second only to bind threads.

@@ -12,6 +12,7 @@ _HARMLESS = {
     "vllm.platforms.cpu": "Triton is not installed|mamba backend 'none'",
     "vllm.renderers.base": "Using None for EOS token id",
     "vllm.triton_utils.importing": "doesn't include CPU backend",
+    "vllm.utils.torch_utils": "leaving Torch threads",  # the launcher keeps idle threads off busy cores
     "vllm.v1.utils": "force killing remaining",  # a core that is slow to exit has nothing to save
     "vllm.v1.worker.cpu_worker": "is not found in LD_PRELOAD",
 }

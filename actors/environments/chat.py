@@ -33,19 +33,18 @@ class Chat:
         self.tokenizer = tokenizer
         self._system, self._options = data.system_prompt, data.chat_template_options or {}
         self._tools = [*(data.tools or []), *tools] or None
-        has_template = bool(tokenizer.chat_template or self._options.get("chat_template"))
-        self._templated = has_template and data.chat is not False
+        self._templated = bool(tokenizer.chat_template) and data.chat is not False
         self._stops = tokenizer.convert_ids_to_tokens(stop_ids)
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, [*special, *self._stops])))
-        self.name = f"the chat template of {config.model.name}"
+        self.name = f"the chat template of {config.model.chat_template or config.model.name}"
         try:
             self._check(tools)
             self.stop_id: int = self.between([_QUESTION], closed=False)[0]
             """What ends a reply."""
         except EpisodeFailed as error:
             raise InputError(
-                f"environment: {error}. Give another template in data.chat_template_options.chat_template"
+                f"environment: {error}. Name a Jinja file with another in model.chat_template"
             ) from None
 
     def opening(self, prompt: Prompt, observation: str) -> TokenIds:

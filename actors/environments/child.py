@@ -37,11 +37,12 @@ class _Stage:
     _world: World | None = None
 
     def __init__(self, spec: dict[str, Any]) -> None:
+        if spec["folder"] and Path(spec["folder"]).is_dir():
+            sys.path.append(str(Path.cwd()))  # a package may lie in the folder that the command started in
+            os.chdir(spec["folder"])
         self._args = spec["args"]
         self._make = _load_class(spec) if spec["use"] else None
         self.tools = {tool.name: tool for tool in (_load_tool(use, spec["folder"]) for use in spec["tools"])}
-        if spec["folder"] and Path(spec["folder"]).is_dir():
-            os.chdir(spec["folder"])
 
     def reset(self, row: dict[str, Any], seed: int) -> str:
         random.seed(seed)

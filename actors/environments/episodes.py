@@ -31,8 +31,8 @@ async def open_episodes(settings: Settings, folder: Path) -> AsyncIterator["Epis
     host = Host(settings.config)
     try:
         await host.start()
-        trusted = settings.config.model.trusts_remote_code
-        tokenizer = await asyncio.to_thread(AutoTokenizer.from_pretrained, folder, trust_remote_code=trusted)
+        options = settings.config.model.code_options
+        tokenizer = await asyncio.to_thread(AutoTokenizer.from_pretrained, folder, **options)
         yield Episodes(settings, host, tokenizer)
     finally:
         await host.close()

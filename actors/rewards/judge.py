@@ -68,8 +68,8 @@ class Judge(BuiltIn):
     """The mark that earns 0."""
     highest: float = 10
     """The mark that earns 1."""
-    body: dict[str, Any] = Field(default_factory=lambda: {"temperature": 0})
-    """Further fields of each request."""
+    body: dict[str, Any] = Field(default_factory=dict)
+    """Further fields of each request. `temperature` is 0 unless set here, and `null` leaves a field out."""
     request_timeout_s: float = Field(60, gt=0)
     """Seconds for one try."""
     retries: int = Field(4, ge=0, le=100)
@@ -113,10 +113,11 @@ class Judge(BuiltIn):
 
     async def score(self, sample: Sample) -> float:
         messages = [{"role": "user", "content": self._message(sample)}]
+        body = {key: value for key, value in ({"temperature": 0} | self.body).items() if value is not None}
         for attempt in range(self.retries + 1):
             await self._wait_for_turn()
             try:
-                return self._mark(await self._ask({**self.body, "model": self.model, "messages": messages}))
+                return self._mark(await self._ask({**body, "model": self.model, "messages": messages}))
             except _Again as error:
                 reason = str(error)
             if attempt < self.retries:

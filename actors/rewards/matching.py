@@ -37,8 +37,8 @@ class Regex(BuiltIn):
     """It must match the whole text, apart from space at the ends."""
     ignore_case: bool = False
     """Match, and compare, without regard to letter case."""
-    skip_thinking: bool = False
-    """Look only after the think block."""
+    skip_thinking: bool | None = None
+    """Look only after the think block. Default: when comparing."""
     compare: bool = False
     """The last match's first group (or all of it, with no group) must also equal the row's answer."""
 
@@ -52,7 +52,8 @@ class Regex(BuiltIn):
 
     def score(self, sample: Sample) -> bool | None:
         pattern = re.compile(self.pattern, re.S | (re.I if self.ignore_case else 0))
-        text = after_thinking(sample) if self.skip_thinking else sample.text
+        skip = self.compare if self.skip_thinking is None else self.skip_thinking
+        text = after_thinking(sample) if skip else sample.text
         match = pattern.fullmatch(text.strip()) if self.full else pattern.search(text)
         if not self.compare:
             return bool(match)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from .fields import LocationOrName, Options, Section
+from .fields import HeldOutTemperature, LocationOrName, Options, Section
 
 UNNAMED_SET = "test"
 
@@ -16,7 +16,7 @@ class Layout(Section):
     prompt_column: str | None = Field(None, min_length=1)
     """The column of text or chat messages. Default: found among the usual names."""
     answer_column: str | None = Field(None, min_length=1)
-    """What rewards get as `answer`; `a.b` reaches into a nested column. Default: by the usual names."""
+    """What rewards compare with; `a.b` reaches into a nested column. Default: by the usual names."""
     reference_column: str | None = Field(None, min_length=1)
     """What JEPO trains on, where that is not the answer."""
     template: str | None = Field(None, min_length=1)
@@ -74,7 +74,7 @@ class Source(Rows):
 class HeldOutSet(Rows):
     group_size: int | None = Field(None, ge=1, le=1024)
     """Completions per prompt. Default: `evaluation.group_size`."""
-    temperature: float | None = Field(None, ge=0)
+    temperature: HeldOutTemperature | None = None
     """0 is greedy. Default: `evaluation.temperature`."""
     max_new_tokens: int | None = Field(None, ge=1, le=262_144)
     """Default: `sampling.max_new_tokens`."""

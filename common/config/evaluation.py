@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from .fields import Section
+from .fields import HeldOutTemperature, Section
 
 
 class EvaluationConfig(Section):
@@ -10,8 +10,8 @@ class EvaluationConfig(Section):
     """Steps between evaluations during training. Default: only before and after."""
     group_size: int = Field(1, ge=1, le=1024)
     """Completions per prompt."""
-    temperature: float | None = Field(None, ge=0)
-    """0 is greedy. Default: `sampling.temperature`."""
+    temperature: HeldOutTemperature | None = None
+    """0 is greedy; otherwise from 0.01 to 2. Default: `sampling.temperature`."""
     max_prompts: int = Field(1000, ge=1)
     """A larger set is cut to a seeded sample of this size."""
     max_in_flight: int = Field(256, ge=1)

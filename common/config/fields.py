@@ -5,7 +5,15 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
 
 _SERVICES = "hf|hub|auth|access|api|bearer|secret|private|wandb|github|openai|anthropic|azure|aws"
 _SECRET = re.compile(
@@ -128,3 +136,17 @@ Function = Annotated[str, BeforeValidator(_function)]
 
 Options = Annotated[dict[str, Any], AfterValidator(_without_secrets)]
 """Keyword arguments for somebody else's code."""
+
+LOWEST_TEMPERATURE, HIGHEST_TEMPERATURE = 0.01, 2
+"""vLLM's limits, which hold for both engines so that a config works on either."""
+
+
+def _greedy_or_warm_enough(temperature: float) -> float:
+    if 0 < temperature < LOWEST_TEMPERATURE:
+        raise ValueError(f"must be 0, which is greedy, or at least {LOWEST_TEMPERATURE}")
+    return temperature
+
+
+HeldOutTemperature = Annotated[
+    float, Field(ge=0, le=HIGHEST_TEMPERATURE), AfterValidator(_greedy_or_warm_enough)
+]

@@ -31,7 +31,7 @@ _EXPECTED = {
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     path = Path(path).expanduser()
-    values = syntax.parse(_read_text(path), str(path))
+    values = syntax.parse(read_text(path), str(path))
     if not isinstance(values, dict) and not (values is None and overrides):
         raise InputError(f"{path} holds no settings: expected YAML with sections such as model and data")
     return build_config(values or {}, path.absolute().parent, overrides)
@@ -75,14 +75,15 @@ def _check_group_sizes(config: Config) -> None:
             )
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path, what: str = "config") -> str:
+    """A small file that a person has written."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_CONFIG_BYTES + 1)
     except OSError as error:
-        raise InputError(f"cannot read the config {path}: {error.strerror}") from None
+        raise InputError(f"cannot read the {what} {path}: {error.strerror}") from None
     if len(data) > MAX_CONFIG_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_CONFIG_BYTES:,} bytes for a config")
+        raise InputError(f"{path} is over the limit of {MAX_CONFIG_BYTES:,} bytes for a {what}")
     try:
         return data.decode("utf-16" if data[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig")
     except UnicodeDecodeError as error:

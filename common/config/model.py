@@ -1,10 +1,10 @@
 """Settings of the model."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
-from .fields import LocationOrName, Options, Section
+from .fields import Location, LocationOrName, Options, Section
 
 
 class LoraConfig(Section):
@@ -23,11 +23,16 @@ class ModelConfig(Section):
     """A branch, tag or commit on the hub."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """What sampler and learner compute in. `auto` is bfloat16 where the learner's hardware has it."""
+    chat_template: Location | None = None
+    """A Jinja file to use in place of the model's chat template. The trained model keeps it."""
     options: Options = Field(default_factory=dict)
     """Further arguments of `from_pretrained`."""
     lora: LoraConfig | None = None
     """Train an adapter and leave the base frozen."""
 
     @property
-    def trusts_remote_code(self) -> bool:
-        return bool(self.options.get("trust_remote_code"))
+    def code_options(self) -> dict[str, Any]:
+        """Arguments of `from_pretrained` that say whether to run the model's own code, and which."""
+        trusted = bool(self.options.get("trust_remote_code"))
+        pinned = {"code_revision": self.revision} if trusted and self.revision else {}
+        return {"trust_remote_code": trusted, **pinned}

@@ -5,7 +5,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from ..keys import DEFAULT_RUN
-from .fields import Location, Section
+from .fields import HIGHEST_TEMPERATURE, LOWEST_TEMPERATURE, Location, Section
 
 _TRUNCATES = (
     "the sampler would draw from another distribution than the one that the learner trains, "
@@ -43,5 +43,5 @@ class SamplingConfig(Section):
     """Completions per task."""
     max_new_tokens: int = Field(256, ge=1, le=262_144)
     """The longest completion, in tokens."""
-    temperature: float = Field(1.0, ge=0.01, le=100)
+    temperature: float = Field(1.0, ge=LOWEST_TEMPERATURE, le=HIGHEST_TEMPERATURE)
     """Divides the logits, in the sampler and in the learner alike."""

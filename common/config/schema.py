@@ -32,6 +32,7 @@ _OTHER_TRAINERS = {
     "val_files": "data.eval",
     "prompt_key": "data.prompt_column",
     "chat_template_kwargs": "data.chat_template_options",
+    "chat_template_path": "model.chat_template",
     "output_dir": "run.dir",
     "r": "model.lora.rank",
     "lora_rank": "model.lora.rank",

@@ -53,6 +53,7 @@ def prompt_limit(config: Config, info: ModelInfo) -> int:
 class PromptMaker:
     def __init__(self, config: Config, info: ModelInfo, layout: Layout) -> None:
         self.layout, self.limit = layout, prompt_limit(config, info)
+        self._of_episodes = config.environment is not None
         self.needs_reference = config.algorithm.name == "jepo"
         self._limit_source = (
             "data.max_prompt_tokens"
@@ -61,9 +62,11 @@ class PromptMaker:
         )
         self._tokenizer = tokenizer = info.tokenizer
         self._options = layout.chat_template_options or {}
+        if "chat_template" in self._options:
+            raise InputError("data.chat_template_options: name a template's file in model.chat_template")
         if ours := sorted(_OUR_OPTIONS & set(self._options)):
             raise InputError(f"data.chat_template_options: '{ours[0]}' cannot be set here; remove it")
-        has_template = bool(tokenizer.chat_template or self._options.get("chat_template"))
+        has_template = bool(tokenizer.chat_template)
         if layout.chat and not has_template:
             raise InputError(f"data.chat is true, but {config.model.name} has no chat template; remove it")
         self._chat = has_template and layout.chat is not False
@@ -107,6 +110,10 @@ class PromptMaker:
         if rendered and str(content).rstrip().endswith(self._turn_ends):
             raise Unusable("template_error", "the templated text ends with a whole turn, such as the reply")
         tools = self._tools(row, origin)
+        if self._of_episodes and (rendered or (tools or None) != (self.layout.tools or None)):
+            raise Unusable(
+                "template_error", "an episode cannot begin with templated text or a row's own tools"
+            )
         text = self._render(messages, tools) if self._chat and not rendered else _plain(messages)
 
         prompt_key = columns.prompt and find_key(row, columns.prompt)

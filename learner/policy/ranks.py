@@ -13,6 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from common.errors import InputError
+
 from .network import Network
 
 T = TypeVar("T")
@@ -20,6 +22,10 @@ T = TypeVar("T")
 
 class Ranks:
     def __init__(self) -> None:
+        if 0 < (gpus := torch.cuda.device_count()) < (here := int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
+            raise InputError(
+                f"The learner has {here} ranks here, but only {gpus} GPUs. Lower learner.devices."
+            )
         if torch.cuda.is_available() and not check_cuda_p2p_ib_support():
             # Without these, accelerate refuses to start on a machine with several RTX 4000 cards.
             os.environ.setdefault("NCCL_P2P_DISABLE", "1")

@@ -59,7 +59,10 @@ class WeightsAndBiases(Backend):
             },
         )
         self.tracker.start()
-        private = {"rewards": {"__all__": {"args"}}, "environment": {"args"}}  # anything may be in them
+        private: dict[str, Any] = {
+            "rewards": {"__all__": {"args"}},
+            "environment": {"args"},
+        }  # anything may be in them
         self.tracker.store_init_configuration(self._config.model_dump(mode="json", exclude=private))
         self.tracker.run.define_metric("*", step_metric="step")
 

@@ -15,6 +15,7 @@ import pytest
 from actors.environments.host import EpisodeFailed
 from common.config import load_config
 from common.errors import InputError
+from learner.model_info import load_model_info
 from rollstream.check import examine
 from tests.support.episodes import Scripted, episodes_of, tool_call
 
@@ -120,8 +121,22 @@ def test_the_calculator(long_model):
 def test_check_shows_the_prompt_with_its_tools_and_finds_a_broken_reset(long_model):
     report = examine(load_config(EXAMPLES / "calculator/config.yaml", [f"model.name={long_model}"]))
     assert "Work out one step of arithmetic." in report["examples"][0]["text"]
+    assert report["environment_tokens"] > len("Work out one step of arithmetic.")
     game, model = EXAMPLES / "guessing_game/config.yaml", f"model.name={long_model}"
     report = examine(load_config(game, [model]))
     assert (report["warnings"], report["held_out"]["test"]["prompts"]) == ([], 50)
     with pytest.raises(InputError, match=r"(?s)the environment fails on train.jsonl:1.*randint"):
         examine(load_config(game, [model, "environment.args.highest=0"]))
+
+
+def test_the_examples_template_gives_tools_a_place(long_model):
+    template = EXAMPLES / "calculator/chatml_with_tools.jinja"
+    overrides = [f"model.name={long_model}", f"model.chat_template={template}"]
+    model = load_config(EXAMPLES / "calculator/config.yaml", overrides).model
+    tools = [{"function": {"name": "f"}}]
+    text = load_model_info(model).tokenizer.apply_chat_template(
+        [{"role": "user", "content": "Q"}], tools=tools, tokenize=False, add_generation_prompt=True
+    )
+    assert text.endswith(
+        'are:\n{"name": "f"}<|im_end|>\n<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n'
+    )

@@ -257,7 +257,8 @@ def test_what_a_crashed_episode_started_ends_with_it(within, tmp_path):
 
 def test_a_thought_that_the_template_opened_and_a_limit_cut_off_calls_nothing(within, tmp_path):
     template = CHAT_TEMPLATE.replace("a:{% endif", "a:<think>{% endif")
-    sections = {"data": {"chat_template_options": {"chat_template": template}}}
+    (tmp_path / "thinking.jinja").write_text(template, encoding="utf-16")
+    sections = {"model": {"chat_template": "thinking.jinja"}}
     (completion,) = within(
         lambda table: table.play(), [tool_call("add", a=1)], sections, tools=["own.py:add"]
     )

@@ -65,7 +65,7 @@ def test_gpus_are_shared_among_the_roles(gpus, devices, replicas, expected):
         (2, [], 4, ["2", "1", "1"], "PASSIVE"),
         (12, [], 4, ["4", "4", "4"], None),
         (12, [], 0, ["12", "6", "6"], None),
-        (3, ["a"], 4, ["1", "1", "1"], None),
+        (3, ["a"], 4, ["1", "1", "1"], "PASSIVE"),
     ],
 )
 def test_cores_are_divided_unless_roles_take_turns_or_they_are_few(

@@ -118,6 +118,7 @@ def test_tools_and_options_reach_the_chat_template(first):
         ({"prompt": "a"}, {"chat": True, "info": BASE}, "has no chat template"),
         ({"prompt": "a"}, {"tools": TOOLS, "info": BASE}, "data.tools would not reach the model"),
         ({"prompt": "a"}, {"chat_template_options": {"tokenize": True}}, "cannot be set here"),
+        ({"prompt": "a"}, {"chat_template_options": {"chat_template": "a"}}, "model.chat_template"),
         ({"prompt": "a"}, {"info": model_info(context_length=32)}, "leaves no room for a prompt"),
         ({"prompt": "a" * 50}, {"max_prompt_tokens": 9}, "no row of train.jsonl can be used.*has 56 tokens"),
     ],

@@ -44,7 +44,7 @@ def test_the_services_train_a_users_project_and_exit_cleanly(tmp_path, tiny_mode
 
     run = project / "runs" / "arithmetic"
     metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    assert [line["step"] for line in metrics if "rewards/finished/mean" in line] == [1, 2, 3]
+    assert [line["step"] for line in metrics if "rewards/brief/mean" in line] == [1, 2, 3]
     assert json.loads((run / "summary.json").read_text())["ledger"]["trained"] == 12
     assert (run / "model" / "config.json").is_file()
     assert ("vllm" if importlib.util.find_spec("vllm") else "transformers") in local.log("generator")

@@ -33,7 +33,7 @@ def test_init_writes_the_quick_start_with_a_reward_of_the_users_own(tmp_path):
     ours, theirs = load_config(EXAMPLE / "config.yaml"), load_config(tmp_path / "config.yaml")
     paths = {"run": {"dir"}, "data": {"train", "eval"}, "rewards": True}
     assert ours.model_dump(exclude=paths) == theirs.model_dump(exclude=paths)
-    assert ours.reward_weights == theirs.reward_weights
+    assert [*ours.reward_weights.values()] == [*theirs.reward_weights.values()]
     assert theirs.run.dir == str(tmp_path / "runs" / "arithmetic")
     file, _, name = theirs.rewards[1].use.rpartition(":")
     assert runpy.run_path(file)[name](completion_ids=[[1] * 3, [1] * 24], prompts=["", ""]) == [1, 0]

@@ -53,6 +53,7 @@ def test_the_quick_start_raises_none():
         ("truncated", {"completions/clipped_ratio": 1}, 20, 5, "100% in the last 5 steps"),
         ("truncated", {"completions/clipped_ratio": 0.6}, 1, 20, "60% in the last 20 steps"),
         ("truncated", {"completions/clipped_ratio": 0.9}, 1, 10, "90% in the last 10 steps"),
+        ("malformed", {"jepo/malformed_ratio": 1}, 1, 5, "100% in the last 5 steps"),
         ("failing_reward", {"reward_errors/math": 18}, 20, 1, "'math' in 18 of the last 36 groups"),
         ("no_signal", {"frac_reward_zero_std": 0.75, **NOT_LEARNING}, 1, 20, "75%"),
         ("no_signal", {"frac_reward_zero_std": 1}, 20, 20, "the last 20 steps"),

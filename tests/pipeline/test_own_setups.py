@@ -1,5 +1,8 @@
 """Set-ups from TRL and verl, unchanged, through real roles."""
 
+import json
+import shutil
+
 from tests.support.data_files import write_rows
 from tests.support.models import make_tiny_model
 
@@ -73,3 +76,32 @@ def test_no_long_row_reaches_a_generator_and_each_row_keeps_its_own_keys(pipelin
 
     refused = pipeline.learner("sampling.max_new_tokens=33", "run.dir=other").finish(status=2)
     assert "no row of train.jsonl can be used" in refused.stderr
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_model_with_its_own_code_trains(pipeline):
+    model = shutil.copytree(pipeline.settings["model"]["name"], pipeline.folder / "own_model")
+    (model / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    config = json.loads((model / "config.json").read_text()) | {"model_type": "own", "auto_map": classes}
+    (model / "config.json").write_text(json.dumps(config))
+    pipeline.env["HF_MODULES_CACHE"] = str(pipeline.folder / "modules")
+    pipeline.configure(
+        model={"name": str(model), "options": {"trust_remote_code": True}}, learner={"steps": 1}
+    )
+    pipeline.reward_worker()
+    generator, learner = pipeline.start("generator", forked=False), pipeline.learner(forked=False)
+    generator.wait_for_event("ready")
+    learner.finish()
+    assert pipeline.metrics()[0]["sampling/sampling_logp_difference/max"] < 1e-4
+    assert (pipeline.run_dir / "model" / "own.py").exists()

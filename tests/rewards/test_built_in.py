@@ -62,6 +62,7 @@ def test_regex():
     assert values("regex", {"pattern": r"\d+"}, ["a1", "a"]) == [True, False]
     assert values("regex", {"pattern": r"\d+", "full": True}, ["a1", " 1\n"]) == [False, True]
     assert values("regex", {"pattern": "1", "skip_thinking": True}, ["<think>1</think>2"]) == [False]
+    assert values("regex", {"pattern": "1", "compare": True}, ["<think>1", "1"], answer="1") == [False, True]
     choice = {"pattern": r"\((\w)\)", "compare": True, "ignore_case": True}
     assert values("regex", choice, ["(A), no: (b)", "(B), no: (A)", "B"], answer="B") == [True, False, False]
 

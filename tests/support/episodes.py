@@ -9,6 +9,7 @@ import torch
 
 from actors.engines.drafts import scored
 from actors.environments.episodes import open_episodes
+from actors.scratch import model_folder
 from common.config import build_config
 from common.messages import Group, Scored, Scores, Settings, Task, decode, encode
 from learner.algorithms import Algorithm
@@ -76,8 +77,9 @@ async def episodes_of(folder, model, stop_ids=(EOS,), **sections):
     settings = Settings(
         config=config, dtype="float32", context_length=length, stop_ids=list(stop_ids), files=info.files()
     )
-    async with open_episodes(settings, model) as episodes:
-        yield Table(config, info, episodes)
+    with model_folder(settings.files) as served:
+        async with open_episodes(settings, served) as episodes:
+            yield Table(config, info, episodes)
 
 
 _ECHO = """
