@@ -12,9 +12,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import IO, Any
 
-from common.errors import RunError, Signalled
-from common.logs import printable, write_line
-
 ROLLSTREAM = [sys.executable, "-P", "-m", "rollstream"]
 """Our own command. `-P` keeps the working folder, and so a user's `common.py`, off the path."""
 
@@ -23,10 +20,10 @@ _LAST_WORDS = "rollstream_error"
 _PR_SET_PDEATHSIG = 1
 
 
-def print_last_words(error: RunError) -> None:
+def print_last_words(message: str, label: str) -> None:
     """Why a command failed. A supervisor gets it marked, since a user's tool may print `Error:` too."""
-    message, label = printable(str(error)), "" if isinstance(error, Signalled) else "Error: "
-    write_line(json.dumps({_LAST_WORDS: message}) if _SUPERVISED in os.environ else label + message)
+    line = json.dumps({_LAST_WORDS: message}) if _SUPERVISED in os.environ else label + message
+    print(line, file=sys.stderr)
 
 
 def end_with_parent() -> Callable[[], object] | None:

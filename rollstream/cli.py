@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from common.errors import RunError
+from common.errors import RunError, Signalled
 from common.keys import DEFAULT_REDIS_URL, DEFAULT_RUN
 from common.logs import configure_logs, printable
 from rollstream.children import print_last_words
@@ -228,5 +228,5 @@ def main() -> None:
     try:
         app(prog_name="rollstream")
     except RunError as error:
-        print_last_words(error)
+        print_last_words(printable(str(error)), "" if isinstance(error, Signalled) else "Error: ")
         sys.exit(error.exit_status)

@@ -42,6 +42,7 @@ def test_run_restarts_a_role_stops_cleanly_on_ctrl_c_and_resumes_from_python(pro
     children = family(run)
     run.popen.send_signal(signal.SIGINT)
     assert "Traceback" not in run.finish(1).stderr
+    assert run.stderr.splitlines()[-1].startswith("Stopped by a signal")
     wait_for(lambda: not alive(children), "every process to end", timeout=20)
     assert not socket.parent.exists()
 

@@ -64,7 +64,7 @@ class Table:
 
 
 @contextlib.asynccontextmanager
-async def episodes_of(folder, model, stop_ids=(EOS,), **sections):
+async def episodes_of(folder, model, /, stop_ids=(EOS,), **sections):
     values = {
         "model": {"name": str(model), "dtype": "float32"},
         "data": {"train": "unused.jsonl"},
