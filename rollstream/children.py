@@ -20,7 +20,7 @@ _LAST_WORDS = "rollstream_error"
 _PR_SET_PDEATHSIG = 1
 
 
-def print_last_words(message: str, label: str) -> None:
+def print_last_words(message: str, label: str = "Error: ") -> None:
     """Why a command failed. A supervisor gets it marked, since a user's tool may print `Error:` too."""
     line = json.dumps({_LAST_WORDS: message}) if _SUPERVISED in os.environ else label + message
     print(line, file=sys.stderr)
