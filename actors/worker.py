@@ -110,15 +110,21 @@ class Member:
 
     async def stay(self, work: Callable[["Member"], Coroutine[Any, Any, None]]) -> None:
         """Do the work, with a heartbeat beside it."""
-        async with asyncio.TaskGroup() as tasks:
-            working = tasks.create_task(work(self))
-            beat = 0
-            while not working.done():
-                beat += 1
-                self._count_waiting()
-                await asyncio.to_thread(self._heartbeat, self._status(beat))
-                await asyncio.wait([working], timeout=min(self._timeout_s / 4, 1))
-        await asyncio.to_thread(self.connection.call, lambda r: r.hdel(self.keys.workers, self.name))
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                working = tasks.create_task(work(self))
+                beat = 0
+                while not (working.done() or self.run_finished):
+                    beat += 1
+                    self._count_waiting()
+                    await asyncio.to_thread(self._heartbeat, self._status(beat))
+                    await asyncio.wait([working], timeout=min(self._timeout_s / 4, 1))
+                if self.run_finished:  # a private Redis ends with its run
+                    self.connection.stop_waiting()
+            await asyncio.to_thread(self.connection.call, lambda r: r.hdel(self.keys.workers, self.name))
+        except* Closed:
+            if not self.run_finished:
+                raise
 
     def check_finished(self) -> None:
         self.run_finished |= bool(self.connection.call(lambda r: r.exists(self.keys.finished)))

@@ -28,8 +28,14 @@ def _sampling(config: Config, name: str) -> dict[str, Any]:
 
 def yardstick(config: Config, prompts: dict[str, list[Prompt]]) -> str:
     """A digest of what evaluations must share to be compared. Files may move."""
-    rewards = config.reward_weights, [reward.args for reward in config.rewards]
-    settings = rewards, {name: _sampling(config, name) for name in prompts}
+    rewards = (
+        config.reward_weights,
+        [reward.model_dump(include={"args", "gate"}) for reward in config.rewards],
+    )
+    episodes = config.environment and config.environment.model_dump(
+        include={"args", "max_turns", "max_turn_tokens"}
+    )
+    settings = rewards, episodes, {name: _sampling(config, name) for name in prompts}
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
     for name in sorted(prompts):
         for prompt in prompts[name]:

@@ -64,6 +64,10 @@ def load_model_info(model: ModelConfig) -> ModelInfo:
     except (OSError, ValueError) as error:
         cause = first_line(error)
         raise InputError(f"model.name: cannot load '{model.name}' (is the name right?): {cause}") from None
+    if where["trust_remote_code"] and "--" in model.name and getattr(config, "auto_map", None):
+        raise InputError(
+            "model.name: transformers cannot load a model's own code from a path with '--' in it"
+        )
     if model.chat_template:
         # Jinja turns every kind of line end into \n by itself.
         tokenizer.chat_template = read_text(Path(model.chat_template), "chat template")

@@ -17,9 +17,9 @@ from learner.trainer import Trainer
 
 log = structlog.get_logger()
 
-# These decide the weights' shape or which prompt comes when. A data file may move: its content is checked.
+# These decide the weights' shape or which prompt comes when. A file may move: its content is checked.
 _FIXED = re.compile(
-    r"model\.|run\.(seed|branch_from)|algorithm\.name"
+    r"model\.(?!chat_template)|run\.(seed|branch_from)|algorithm\.name"
     r"|data\.(?!eval|epochs|submitted|max_submitted|max_prompt_tokens|train\.\d+\.path)"
 )
 

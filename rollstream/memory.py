@@ -56,9 +56,14 @@ def estimate_memory(config: Config, info: ModelInfo, prompt_tokens: int) -> dict
 def _count_parameters(config: Config, info: ModelInfo) -> tuple[int, int]:
     """Frozen and trained."""
     refuse_quantised(config.model, info)
+    # A class of transformers' own would be handed these as arguments.
+    has_code = "AutoModelForCausalLM" in getattr(info.config, "auto_map", {})
+    options = config.model.code_options if has_code and config.model.code_options["trust_remote_code"] else {}
     with torch.device("meta"):
         try:
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(info.config), **config.model.code_options)
+            model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(info.config), **{"trust_remote_code": False} | options
+            )
         except (ValueError, ImportError) as error:
             raise InputError(f"model.name: cannot build '{config.model.name}': {first_line(error)}") from None
         if config.model.lora:

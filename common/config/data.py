@@ -75,7 +75,7 @@ class HeldOutSet(Rows):
     group_size: int | None = Field(None, ge=1, le=1024)
     """Completions per prompt. Default: `evaluation.group_size`."""
     temperature: HeldOutTemperature | None = None
-    """0 is greedy. Default: `evaluation.temperature`."""
+    """0 is greedy; otherwise from 0.01 to 2. Default: `evaluation.temperature`."""
     max_new_tokens: int | None = Field(None, ge=1, le=262_144)
     """Default: `sampling.max_new_tokens`."""
     max_prompts: int | None = Field(None, ge=1)

@@ -38,6 +38,7 @@ class TrainingData:
         self._submitted = PromptMaker(config, info, config.data.layout())
         shares = [round(weight / sum(self.weights), 12) for weight in self.weights]
         order = [config.run.seed, self._shuffle, shares, [s.table.fingerprint for s in self.sources]]
+        order += [info.tokenizer.chat_template] if config.model.chat_template else []
         self._fingerprint = blake2b(json.dumps(order).encode(), digest_size=8).hexdigest()
 
     def next(self) -> Prompt | None:
@@ -81,8 +82,9 @@ class TrainingData:
     def seek(self, position: dict[str, Any]) -> None:
         if position["fingerprint"] != self._fingerprint:
             raise InputError(
-                "the training data has changed since this run began (its files, their weights, data.shuffle "
-                "or run.seed), so the run cannot go on where it stopped; put it back, or use another run.dir"
+                "the training data has changed since this run began (its files, their weights, data.shuffle, "
+                "model.chat_template or run.seed), so the run cannot go on where it stopped; put it back, "
+                "or use another run.dir"
             )
         self._drawn, self._given = list(position["drawn"]), list(position["given"])
         self.skipped = dict(position["skipped"])

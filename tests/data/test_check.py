@@ -121,3 +121,9 @@ def test_public_files_pass_as_they_are(tmp_path, shared_data, long_model, name, 
     (source,) = report["sources"]
     assert (report["rows"], report["skipped"], report["sampled"]) == (rows, {}, False)
     assert (source["prompt_column"], source["answer_column"]) == (prompt, answer)
+
+
+def test_a_trusted_and_pinned_model_without_code_of_its_own_passes(config):
+    config = config()
+    model = config.model.model_copy(update={"revision": "main", "options": {"trust_remote_code": True}})
+    assert examine(config.model_copy(update={"model": model}))["memory"] == examine(config)["memory"]

@@ -25,7 +25,7 @@ def test_the_tutorial(reader):
     assert "Warnings" not in check.stdout
     for line in ("Held out: test (8 prompts)", "pass@1", "Change in reward, prompt by prompt"):
         assert line in run.stdout
-    assert use.stdout.endswith("\n")
+    assert use.stdout and "Ann has 15 books" not in use.stdout, "only the reply is printed"
 
 
 def test_coming_from_trl(reader):

@@ -257,3 +257,25 @@ def test_a_worker_notices_a_finish_that_it_was_not_there_for(pipeline, redis_ser
     worker.wait_for(lambda: worker.events()[-1]["event"] == "waiting for the learner")
     redis_server.client.set(keys.finished, 1)
     worker.finish()
+
+
+def test_a_worker_that_is_slow_to_leave_a_finished_run_does_not_wait_for_redis(pipeline, redis_server):
+    slow_to_close = """
+import asyncio, os
+from actors.scoring import Scorer
+
+async def close(self):
+    open("closing", "w").close()
+    while os.path.exists("closing"):
+        await asyncio.sleep(0.01)
+
+Scorer.close = close
+"""
+    learner, worker = pipeline.learner(), pipeline.reward_worker(sabotage=slow_to_close)
+    worker.wait_for_event("ready")
+    learner.kill()
+    redis_server.client.set(Keys("default", pipeline.run_id()).finished, 1)
+    worker.wait_for((pipeline.folder / "closing").exists)
+    redis_server.kill()
+    (pipeline.folder / "closing").unlink()
+    assert worker.finish().events("the run is finished")
