@@ -3,8 +3,7 @@
 from typing import Any
 
 from safetensors.torch import load_file
-from torch.nn.functional import linear
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.platforms import current_platform
 
 from common.allocator import keep_freed_memory
@@ -29,19 +28,8 @@ class WeightLoader:
             for name, head in [(f"{n}.weight", m) for n, m in modules if isinstance(m, ParallelLMHead)]:
                 if name not in weights:
                     weights[name] = _embedding(weights, (text.vocab_size, head.embedding_dim))
-        if current_platform.is_cpu():
-            _leave_embeddings_unpacked(list(self.get_model().modules()))
         # Sorted, a layer's tensors arrive together, and vLLM buffers one layer at a time.
         self.reload_weights(weights_iterator=((name, weights[name]) for name in sorted(weights)))
-
-
-def _leave_embeddings_unpacked(modules: list[Any]) -> None:
-    """vLLM would lay them out for products at each swap, though beside a head they are only looked up."""
-    if any(isinstance(module, ParallelLMHead) for module in modules):
-        for module in modules:
-            if type(module) is VocabParallelEmbedding:
-                module.quant_method.process_weights_after_loading = lambda _: None
-                module.cpu_linear = linear  # so that no stale copy is left to multiply with
 
 
 def _embedding(weights: dict[str, Any], shape: tuple[int, int]) -> Any:
