@@ -107,9 +107,8 @@ class Connection:
             except redis.RedisError as error:
                 if not _passing(error):
                     raise
-                if isinstance(
-                    error, ReadOnlyError
-                ):  # after a failover, only a new connection finds the primary
+                # After a failover, only a new connection finds the primary.
+                if isinstance(error, ReadOnlyError):
                     self._client.connection_pool.disconnect(inuse_connections=False)
                 self.last_outage = time.monotonic()
                 if self.last_outage - self._warned > _WARN_EVERY_S and not self._closed.is_set():

@@ -139,9 +139,8 @@ class _Launcher:
                 child.signal(signal.SIGTERM)
         _wait(lambda: not self._alive("generator", "reward") or self._signals > signals, _WORKER_GRACE_S)
         _wait(lambda: not self._alive("learner") or self._signals > signals, _LEARNER_GRACE_S)
-        if (
-            url := self._private_redis
-        ) and not self._signals:  # workers that were added by hand must see the end
+        # Workers that were added by hand must see the end.
+        if (url := self._private_redis) and not self._signals:
             _wait(lambda: not has_clients(url), _WORKER_GRACE_S)
         for child in reversed(self._children):
             with contextlib.suppress(OSError):

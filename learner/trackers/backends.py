@@ -59,10 +59,8 @@ class WeightsAndBiases(Backend):
             },
         )
         self.tracker.start()
-        private: dict[str, Any] = {
-            "rewards": {"__all__": {"args"}},
-            "environment": {"args"},
-        }  # anything may be in them
+        # Anything may be in these.
+        private: dict[str, Any] = {"rewards": {"__all__": {"args"}}, "environment": {"args"}}
         self.tracker.store_init_configuration(self._config.model_dump(mode="json", exclude=private))
         self.tracker.run.define_metric("*", step_metric="step")
 
