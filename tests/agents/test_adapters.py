@@ -15,7 +15,6 @@ import pytest
 from actors.environments.host import EpisodeFailed
 from common.config import load_config
 from common.errors import InputError
-from learner.model_info import load_model_info
 from rollstream.check import examine
 from tests.support.episodes import Scripted, episodes_of, tool_call
 
@@ -129,14 +128,20 @@ def test_check_shows_the_prompt_with_its_tools_and_finds_a_broken_reset(long_mod
         examine(load_config(game, [model, "environment.args.highest=0"]))
 
 
-def test_the_examples_template_gives_tools_a_place(long_model):
-    template = EXAMPLES / "calculator/chatml_with_tools.jinja"
-    overrides = [f"model.name={long_model}", f"model.chat_template={template}"]
-    model = load_config(EXAMPLES / "calculator/config.yaml", overrides).model
-    tools = [{"function": {"name": "f"}}]
-    text = load_model_info(model).tokenizer.apply_chat_template(
-        [{"role": "user", "content": "Q"}], tools=tools, tokenize=False, add_generation_prompt=True
-    )
-    assert text.endswith(
-        'are:\n{"name": "f"}<|im_end|>\n<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n'
-    )
+def test_the_examples_template_carries_a_call_and_its_result(tmp_path, long_model):
+    template = (EXAMPLES / "calculator/chatml_with_tools.jinja").read_text()
+    (file := tmp_path / "template.jinja").write_text(template.replace("<|im_end|>", "</s>"))  # our stop token
+    environment = load_config(EXAMPLES / "calculator/config.yaml").environment.model_dump()
+    sections = {"environment": environment, "model": {"chat_template": str(file)}}
+    call = tool_call("calculate", a=6, operation="*", b=7)
+
+    async def main():
+        async with episodes_of(EXAMPLES, long_model, **sections) as table:
+            table.use(Scripted(table.tokenizer, [call, "It is 42"]))
+            (completion,) = await table.play()
+            return map(table.tokenizer.decode, (completion.episode.prompt, completion.token_ids))
+
+    prompt, rest = asyncio.run(main())
+    assert 'The tools are:\n{"name": "calculate"' in prompt
+    assert prompt.endswith("}</s>\n<|im_start|>user\ngo</s>\n<|im_start|>assistant\n")
+    assert rest == f"{call}</s>\n<|im_start|>tool\n42</s>\n<|im_start|>assistant\nIt is 42</s>"

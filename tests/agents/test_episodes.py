@@ -266,6 +266,13 @@ def test_a_thought_that_the_template_opened_and_a_limit_cut_off_calls_nothing(wi
     assert not (tmp_path / "called").exists()
 
 
+def test_an_environment_is_imported_in_the_folder_that_it_runs_in(within, tmp_path):
+    (tmp_path / "words.txt").write_text("beside")
+    (tmp_path / "common.py").write_text("GREETING = open('words.txt').read()")
+    (completion,) = within(lambda table: table.play(), ["bye"], use="own.py:Echo")
+    assert completion.episode.observation.startswith("beside ")
+
+
 def test_a_later_prompt_that_is_too_long_ends_a_priorzero_episode_with_its_return(within):
     sections = {"algorithm": {"name": "priorzero"}, "data": {"max_prompt_tokens": 60}, "rewards": []}
     sections["sampling"] = {"group_size": 1}

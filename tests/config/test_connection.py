@@ -1,9 +1,13 @@
 """The Redis client, against what a URL can ask of it and what a server can answer."""
 
+import tempfile
+from pathlib import Path
+
 import pytest
 import redis
 
 from common.connection import Closed, Connection
+from tests.support.redis_server import RedisServer
 from tests.support.waiting import wait_for
 
 
@@ -38,3 +42,20 @@ def test_a_wrong_command_is_not_waited_out(redis_server):
     connection.stop_waiting()
     with pytest.raises(redis.ResponseError, match="WRONGTYPE"):
         connection.call(lambda r: r.pipeline().set("a", 1).lpush("a", 1).execute())
+
+
+def test_after_a_failover_the_new_primary_is_found(request):
+    # A link to a socket stands in for the name that a failover moves. Its path must be short.
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        old, new = (RedisServer(folder, "--unixsocket", str(folder / each)) for each in ("old", "new"))
+        request.addfinalizer(old.kill)
+        request.addfinalizer(new.kill)
+        (link := folder / "primary").symlink_to("old")
+        connection = Connection(f"unix://{link}")
+        old.client.replicaof("127.0.0.1", new.port)
+        link.unlink()
+        link.symlink_to("new")
+        tries = iter(range(1, 4))
+        connection.call(lambda r: r.set("try", next(tries)))
+        assert new.client.get("try") == b"2"

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from common.errors import InputError
 from learner.data import TrainingData, read_held_out, source
 from learner.data.order import shuffled
+from learner.model_info import load_model_info
 from tests.support.data_files import data_config, model_info, write_rows
+from tests.support.models import CHAT_TEMPLATE
 
 INFO = model_info(chat=False)
 
@@ -88,6 +90,22 @@ def test_a_position_holds_for_moved_files_but_not_for_changed_ones(tmp_path):
     for rows, overrides in [(numbered(5, "b"), []), (numbered(5), ["run.seed=1"])]:
         with pytest.raises(InputError, match="the training data has changed"):
             TrainingData(data_config(tmp_path, rows, *overrides), INFO).seek(position)
+
+
+def test_a_chat_template_may_move_on_resume_but_not_change(tmp_path, tiny_model):
+    def data_with(file, template):
+        (tmp_path / file).write_text(template)
+        config = data_config(
+            tmp_path, numbered(5), f"model.chat_template={tmp_path / file}", model=tiny_model
+        )
+        return TrainingData(config, load_model_info(config.model))
+
+    first, moved = data_with("a.jinja", CHAT_TEMPLATE), data_with("b.jinja", CHAT_TEMPLATE)
+    take(first, 2)
+    moved.seek(first.position)
+    with pytest.raises(InputError, match=r"has changed.*model\.chat_template"):
+        data_with("a.jinja", CHAT_TEMPLATE + "!").seek(first.position)
+    assert take(moved) == take(first)
 
 
 def test_a_broken_row_stops_the_start_but_not_a_run_under_way(tmp_path, monkeypatch):

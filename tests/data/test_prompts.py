@@ -106,6 +106,13 @@ def test_tools_and_options_reach_the_chat_template(first):
     )
 
 
+@pytest.mark.parametrize("row", [{"prompt": "own", "tools": TOOLS}, {"prompt": "<s>u:templated</s>a:"}])
+def test_a_row_that_an_episode_would_render_differently_is_skipped(read, tmp_path, row):
+    (tmp_path / "game.py").touch()
+    prompts, skipped = read([{"prompt": "Q"}, row], "environment.use=game.py:Game")
+    assert ([prompt.content for prompt in prompts], skipped) == (["Q"], {"template_error": 1})
+
+
 @pytest.mark.parametrize(
     ("row", "data", "message"),
     [

@@ -8,8 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from actors.scratch import model_folder
+from common.config.model import ModelConfig
 from common.errors import InputError
-from tests.support.models import make_tiny_model
+from learner.model_info import load_model_info
+from tests.support.models import CHAT_TEMPLATE, make_tiny_model
 from tests.support.policies import LORA, make_policy, mixed_rows, plain_results, train, weights
 
 
@@ -137,3 +140,10 @@ def test_damaged_weights_are_refused(tmp_path, damage):
         save_file({k: v.clone() for k, v in load_file(path).items() if ".1.mlp" not in k}, path)
     with pytest.raises(InputError, match=r"model\.name"):
         make_policy(tmp_path)
+
+
+def test_named_chat_templates_reach_the_workers(tiny_model):
+    info = load_model_info(ModelConfig(name=str(tiny_model)))
+    info.tokenizer.chat_template = named = {"default": CHAT_TEMPLATE, "tool_use": f"tools{CHAT_TEMPLATE}"}
+    with model_folder(info.files()) as folder:
+        assert AutoTokenizer.from_pretrained(folder).chat_template == named

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from common.config.learner import LearnerConfig
+from common.errors import InputError
 from learner.policy import learning_rate
 from tests.support.policies import (
     gradients,
@@ -70,3 +71,10 @@ def test_the_learning_rate_rises_then_falls_and_is_never_zero(settings, expected
     learner = LearnerConfig(steps=6, learning_rate=2.0, **settings)
     assert [learning_rate(learner, step) / 2 for step in range(1, 7)] == pytest.approx(expected)
     assert learning_rate(learner, 100) > 0
+
+
+def test_more_ranks_than_gpus_are_refused(tiny_model, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    with pytest.raises(InputError, match=r"3 ranks here, but only 2 GPUs\. Lower learner\.devices"):
+        make_policy(tiny_model)

@@ -84,6 +84,20 @@ def test_a_completion_stays_text_in_the_message(server, tmp_path):
     assert (message.count("gold"), message.count("</response>"), message.count("hidden")) == (1, 1, 0)
 
 
+@pytest.mark.parametrize(
+    ("body", "sent"),
+    [
+        ({"seed": 1}, {"seed": 1, "temperature": 0}),
+        ({"temperature": 1}, {"temperature": 1}),
+        ({"temperature": None}, {}),
+    ],
+)
+def test_the_temperature_is_zero_unless_the_body_sets_or_removes_it(server, tmp_path, body, sent):
+    server.answer = lambda _: says("Score: 2")
+    score_one(tmp_path, server.reward(template="{completion}", body=body), ["a"])
+    assert server.requests[0][2] == {"model": "m", "messages": [{"role": "user", "content": "a"}], **sent}
+
+
 def test_passing_failures_are_tried_again(server, tmp_path, clock):
     replies = iter([(503, {}, "busy"), None, (200, {}, "<html>"), says("Score: 11"), says("Score: 4")])
     server.answer = lambda _: next(replies)
