@@ -14,7 +14,7 @@ log = structlog.get_logger()
 
 async def score_rollouts(member: Member) -> None:
     config = member.settings.config
-    scorer = Scorer(config, member.settings.files)
+    scorer = Scorer(config, member.settings.files, member.settings.training_rows)
 
     async def score(claim: Claim, group: Group) -> None:
         began = time.monotonic()

@@ -4,7 +4,7 @@ import ctypes
 import platform
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
-_THREAD_HEAP = 2**26
+LARGEST_KEPT, THREAD_HEAP = 2**27, 2**26
 
 
 def keep_freed_memory() -> None:
@@ -15,6 +15,6 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         # Setting one stops glibc from adapting the others, so it is all or none.
-        if mallopt(_M_MMAP_THRESHOLD, 2**27):
+        if mallopt(_M_MMAP_THRESHOLD, LARGEST_KEPT):
             mallopt(_M_TRIM_THRESHOLD, -1)
-            mallopt(_M_TOP_PAD, _THREAD_HEAP)  # or a thread's heap is given back whenever it is empty
+            mallopt(_M_TOP_PAD, THREAD_HEAP)  # or a thread's heap is given back whenever it is empty

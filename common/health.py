@@ -1,7 +1,10 @@
 """The sign of life that a container's health check reads."""
 
+import contextlib
 import os
+import threading
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 STUCK_AFTER_S = 3600
@@ -14,3 +17,23 @@ def report_health(last_progress: float | None = None) -> None:
         return
     if path := os.environ.get("ROLLSTREAM_HEALTH_FILE"):
         Path(path).touch()
+
+
+@contextlib.contextmanager
+def reporting_health() -> Iterator[Callable[[], None]]:
+    """Report from a thread, for as long as the caller tells of progress through the function given."""
+    last_progress, done = time.monotonic(), threading.Event()
+
+    def progressed() -> None:
+        nonlocal last_progress
+        last_progress = time.monotonic()
+
+    def report() -> None:
+        while not done.wait(1):
+            report_health(last_progress)
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield progressed
+    finally:
+        done.set()

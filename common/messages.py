@@ -266,6 +266,7 @@ class Settings(Message):
     stop_ids: list[int]
     files: dict[str, bytes]
     """The model's config and tokenizer, by file name. Never code."""
+    training_rows: int = 0
 
 
 class WorkerStatus(Message):

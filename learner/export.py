@@ -17,12 +17,10 @@ def export(checkpoint: Path, folder: Path) -> None:
     trainer = Trainer(config, load_model_info(config.model))
     trainer.policy.load_state(checkpoint, weights_only=True)
     try:
-        if folder.exists():  # it may be the working folder or a mount point, so it is filled, not replaced
-            trainer.save_model(inner := folder / ".model")
-            for entry in list(inner.iterdir()):
-                entry.rename(folder / entry.name)
-            inner.rmdir()
-        else:
-            trainer.save_model(folder.resolve())
+        # It may be the working folder or a mount point, so it is filled, not replaced.
+        trainer.save_model(inner := folder / ".model")
+        for entry in list(inner.iterdir()):
+            entry.rename(folder / entry.name)
+        inner.rmdir()
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Name another folder.") from None

@@ -6,6 +6,7 @@ import secrets
 import signal
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import structlog
 from common.config import Config, load_config
 from common.connection import Closed, Connection
 from common.errors import RunError, Signalled
+from common.health import reporting_health
 from common.keys import Keys
 from common.messages import Prompt, Settings
 from learner.checkpoints import Checkpoints
@@ -52,7 +54,9 @@ def follow(config: Config) -> None:
 def learn(config: Config, connection: Connection) -> None:
     try:
         with contextlib.ExitStack() as stack:
-            _Learner(config, connection, stack).run()
+            with reporting_health() as progressed:  # until the monitor does
+                learner = _Learner(config, connection, stack, progressed)
+            learner.run()
     except (Stopped, Closed):
         raise Signalled("Stopped by a signal. The same command resumes the run.") from None
     except OSError as error:
@@ -64,7 +68,13 @@ def learn(config: Config, connection: Connection) -> None:
 
 
 class _Learner:
-    def __init__(self, config: Config, connection: Connection, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self,
+        config: Config,
+        connection: Connection,
+        stack: contextlib.ExitStack,
+        progressed: Callable[[], None],
+    ) -> None:
         self.config, self.connection, self.stack = config, connection, stack
         self.info = load_model_info(config.model)
         self.data = TrainingData(config, self.info)
@@ -80,7 +90,7 @@ class _Learner:
         )
         stack.enter_context(self.lease.held())
         self.trainer = Trainer(config, self.info)
-        self.state = State(recover(config, self.trainer, journal, self.checkpoints), journal)
+        self.state = State(recover(config, self.trainer, journal, self.checkpoints, progressed), journal)
         self._adopt_settings()
         self._assemble()
 
@@ -177,6 +187,7 @@ class _Learner:
             context_length=min(wanted, self.info.context_length or wanted),
             stop_ids=self.info.stop_ids,
             files=self.info.files(),
+            training_rows=self.data.rows,
         )
 
     def _stop_on_signals(self) -> None:

@@ -28,9 +28,8 @@ class ModelInfo:
         """The config and tokenizer as workers load them, without the model's sampling defaults."""
         with tempfile.TemporaryDirectory() as folder:
             self.config.save_pretrained(folder)
-            self.tokenizer.save_pretrained(
-                folder, save_jinja_files=False
-            )  # named ones would go in a subfolder
+            # As files, named templates would go in a subfolder.
+            self.tokenizer.save_pretrained(folder, save_jinja_files=False)
             for name in ("config.json", "tokenizer_config.json"):
                 _point_to_code(Path(folder, name), self.config.name_or_path)
             GenerationConfig(eos_token_id=self.stop_ids).save_pretrained(folder)

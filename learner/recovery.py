@@ -1,7 +1,7 @@
 """Bringing a run back from its folder: the last good checkpoint, then the journal."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,6 @@ import structlog
 
 from common.config import Config
 from common.errors import InputError, RunError
-from common.health import report_health
 from learner.checkpoints import Checkpoints, DamagedCheckpoint, verify, verify_given
 from learner.journal import DamagedJournal, Journal
 from learner.ledger import Configured, Ledger, Stepped
@@ -50,7 +49,9 @@ def refuse_fixed_changes(old: Config, new: Config) -> None:
         )
 
 
-def recover(config: Config, trainer: Trainer, journal: Journal, checkpoints: Checkpoints) -> Ledger:
+def recover(
+    config: Config, trainer: Trainer, journal: Journal, checkpoints: Checkpoints, on_step: Callable[[], None]
+) -> Ledger:
     """Bring the trainer to the last complete step, and return the ledger under the run's last settings."""
     if not journal.segments():
         if checkpoints.versions():
@@ -65,7 +66,7 @@ def recover(config: Config, trainer: Trainer, journal: Journal, checkpoints: Che
     try:
         ledger = _load_checkpoint(config, trainer, journal, checkpoints)
         start = ledger.version
-        _replay(ledger, trainer, journal, config)
+        _replay(ledger, trainer, journal, config, on_step)
     except DamagedJournal as error:
         raise RunError(f"Cannot resume: {error}. Go on in a new run.dir with run.branch_from.") from None
     log.info("resumed", step=ledger.version, checkpoint=start, replayed_steps=ledger.version - start)
@@ -105,7 +106,9 @@ def _load_checkpoint(config: Config, trainer: Trainer, journal: Journal, checkpo
     return ledger
 
 
-def _replay(ledger: Ledger, trainer: Trainer, journal: Journal, today: Config) -> None:
+def _replay(
+    ledger: Ledger, trainer: Trainer, journal: Journal, today: Config, on_step: Callable[[], None]
+) -> None:
     def configure(then: Config) -> None:
         # These change only the memory needed, and the run may have moved to a smaller device.
         memory = today.learner.model_dump(include={"micro_batch_tokens", "gradient_checkpointing"})
@@ -115,7 +118,7 @@ def _replay(ledger: Ledger, trainer: Trainer, journal: Journal, today: Config) -
     for event in journal.events(since=ledger.version):
         if isinstance(event, Stepped):
             trainer.train([ledger.ready[task_id] for task_id in event.trained], ledger.version)
-            report_health()
+            on_step()
         elif isinstance(event, Configured):
             configure(event.config)
         ledger.apply(event)

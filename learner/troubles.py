@@ -89,10 +89,12 @@ def _truncated(history: History, config: Config) -> Iterator[Trouble]:
     if share := _mostly(history, key, _MOST | {_SOME_STEPS: 0.85}):
         paid = any(reward.use == "finished" for reward in config.rewards)
         by_reward = "wait for the `finished` reward to teach it" if paid else "add the `finished` reward"
+        by_turn = config.environment and config.environment.max_turn_tokens
+        limits = "sampling.max_new_tokens" + (" or environment.max_turn_tokens" if by_turn else "")
         yield Trouble(
             "truncated",
-            f"most completions are truncated at {config.sampling.max_new_tokens} tokens ({share})",
-            f"Raise sampling.max_new_tokens, ask for brevity, or {by_reward}. If no completion "
+            f"most completions are truncated by {limits} ({share})",
+            f"Raise {limits}, ask for brevity, or {by_reward}. If no completion "
             "ever ends, check the chat template with `rollstream check`.",
         )
 

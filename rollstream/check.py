@@ -11,7 +11,6 @@ from actors.environments.host import EpisodeFailed
 from actors.scoring import Scorer
 from actors.scratch import model_folder
 from common.config import Config
-from common.config.environment import REWARD
 from common.errors import InputError
 from common.logs import printable
 from common.messages import Prompt, Settings, Task
@@ -69,7 +68,7 @@ def examine(config: Config) -> Report:
             for source, found, weight in zip(data.sources, surveys, data.weights, strict=True)
         ],
         "held_out": {name: _held_out(*read, questions, of_episode) for name, read in held_out.items()},
-        "rewards": asyncio.run(_try_rewards(config, info, tried)),
+        "rewards": asyncio.run(_try_rewards(config.for_ready_text, info, tried, data.rows)),
         "memory": estimate_memory(config, info, max(lengths, default=limit)),
     }
     return {**report, "warnings": _warnings(report, surveys)}
@@ -141,10 +140,9 @@ async def _as_shown(config: Config, info: ModelInfo, prompts: list[Prompt]) -> l
     return shown
 
 
-async def _try_rewards(config: Config, info: ModelInfo, prompts: list[Prompt]) -> Report:
+async def _try_rewards(config: Config, info: ModelInfo, prompts: list[Prompt], rows: int) -> Report:
     """What each reward gives when the completion is the row's own answer."""
-    config = config.model_copy(update={"rewards": [r for r in config.rewards if r.use != REWARD]})
-    scorer = Scorer(config, info.files())
+    scorer = Scorer(config, info.files(), rows)
     await scorer.start()
     values: dict[str, list[float | None]] = {reward.label: [] for reward in config.rewards}
     try:

@@ -17,9 +17,11 @@ def evaluate(config: Config, as_json: bool) -> None:
     with tempfile.TemporaryDirectory(prefix="rollstream-eval-") as folder:
         values = config.model_dump()
         values["run"] |= {"dir": folder, "branch_from": None}
-        values["model"] |= {"lora": None}
+        # LoRA and shards stay, so that what fits for training fits here. A new adapter changes no weight.
+        devices = config.learner.devices if config.learner.sharding == "fsdp" else 1
+        values["algorithm"] |= {"kl_weight": 0}
         values["data"] |= {"train": [], "submitted": False}
-        values["learner"] |= {"steps": 0, "devices": 1, "keep_best_model": False}
+        values["learner"] |= {"steps": 0, "devices": devices, "keep_best_model": False}
         values["generator"] |= {"replicas": max(1, config.generator.replicas)}
         values["weights"] = {}
         launch(Config.model_validate(values), redis_url=None)

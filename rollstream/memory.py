@@ -56,14 +56,12 @@ def estimate_memory(config: Config, info: ModelInfo, prompt_tokens: int) -> dict
 def _count_parameters(config: Config, info: ModelInfo) -> tuple[int, int]:
     """Frozen and trained."""
     refuse_quantised(config.model, info)
-    # A class of transformers' own would be handed these as arguments.
+    # A class of transformers' own would be handed `code_revision` as an argument.
     has_code = "AutoModelForCausalLM" in getattr(info.config, "auto_map", {})
-    options = config.model.code_options if has_code and config.model.code_options["trust_remote_code"] else {}
+    options = config.model.code_options if has_code else {"trust_remote_code": False}
     with torch.device("meta"):
         try:
-            model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(info.config), **{"trust_remote_code": False} | options
-            )
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(info.config), **options)
         except (ValueError, ImportError) as error:
             raise InputError(f"model.name: cannot build '{config.model.name}': {first_line(error)}") from None
         if config.model.lora:

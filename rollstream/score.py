@@ -28,6 +28,7 @@ _ROWS_TO_RECOGNISE = 1000
 
 def score(config: Config, file: Path) -> None:
     """Print a line of JSON per row. A failed reward is null there, and fails the command at the end."""
+    config = config.for_ready_text
     if not config.rewards and config.algorithm.name != "jepo":
         raise InputError("the config has no rewards to run; add one, such as `rewards: [{use: math}]`")
     table = open_table(file)

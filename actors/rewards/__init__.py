@@ -27,7 +27,7 @@ BUILT_IN = {
     "reasoning_gym": "gym:ReasoningGym",
     "environment": "environment:Return",
 }
-TEXT_ONLY = {"math", "exact_match", "regex", "finished", "json_schema", "reasoning_gym", "environment"}
+TEXT_ONLY = {"math", "exact_match", "regex", "finished", "json_schema", "reasoning_gym"}
 """Those that can score ready text without the model's tokenizer and chat template."""
 
 

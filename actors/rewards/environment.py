@@ -7,10 +7,17 @@ from .base import BuiltIn
 
 
 class Return(BuiltIn):
+    _expected: tuple[str, ...] = ()
+
+    def expect(self, parts: list[str]) -> None:
+        """An episode of tool calls alone never reaches `step`, and so earns 0 of each of these."""
+        self._expected = tuple(parts)
+
     def score(self, sample: Sample) -> dict[str, float] | None:
         if sample.turns is None:
             return None
-        parts: dict[str, float] = defaultdict(float)
+        stepped = not all(turn["tool_calls"] for turn in sample.turns)
+        parts = defaultdict(float, dict.fromkeys(() if stepped else self._expected, 0.0))
         for turn in sample.turns:
             for name, value in turn["parts"].items():
                 parts[name] += value

@@ -15,6 +15,7 @@ from common.config.rewards import RewardConfig
 from common.errors import InputError
 from common.messages import Group, Prompt, RewardError, Scores, Turn
 
+from ..rewards.environment import Return
 from .results import Result
 from .runners import InChildren, OfBuiltIn, Runner
 from .sample import Sample
@@ -32,8 +33,10 @@ class Scorer:
     code_digest = ""
     """Of the source of the user's functions."""
 
-    def __init__(self, config: Config, files: dict[str, bytes] | None) -> None:
+    def __init__(self, config: Config, files: dict[str, bytes] | None, training_rows: int = 0) -> None:
         self._config, self._files = config, files
+        planned = config.planned_steps(training_rows)
+        self._max_steps = None if planned is None else max(planned, 1)  # functions divide by it
         self._jepo = config.algorithm.jepo if config.algorithm.name == "jepo" else None
         self._runners: dict[str, Runner] = {}
         self._codec: TextCodec | None = None
@@ -64,12 +67,14 @@ class Scorer:
         runner: Runner
         try:
             if ":" in reward.use:
-                runner = InChildren(reward, kind, self._config.learner.steps)
+                runner = InChildren(reward, kind, self._max_steps)
             elif kind == "split" or reward.use.endswith(".py"):
                 raise InputError(f"name the function too, as in {reward.use}:my_function")
             else:
                 runner = OfBuiltIn(self._with_task_options(reward))
                 markers += runner.built_in.markers
+                if isinstance(runner.built_in, Return):
+                    runner.built_in.expect(self._config.parts_in_use(reward.label))
             self._runners[reward.label] = runner
             await runner.start()
         except InputError as error:

@@ -90,6 +90,17 @@ class Config(Section):
     def reward_weights(self) -> dict[str, float]:
         return {name: weight for reward in self.rewards for name, weight in reward.weights.items()}
 
+    def parts_in_use(self, label: str) -> list[str]:
+        """Those of this reward that a weight, a gate or the evaluation names."""
+        gates = [reward.gate.reward for reward in self.rewards if reward.gate]
+        names = [*self.reward_weights, *gates, self.evaluation.correct_reward or ""]
+        return [name.removeprefix(f"{label}/") for name in names if name.startswith(f"{label}/")]
+
+    @property
+    def for_ready_text(self) -> Self:
+        """Without the environment's return, which only a played episode has."""
+        return self.model_copy(update={"rewards": [r for r in self.rewards if r.use != REWARD]})
+
     @property
     def epochs(self) -> int | None:
         """Passes over the data, or None for no end."""

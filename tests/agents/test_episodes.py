@@ -144,6 +144,26 @@ def test_an_episode_is_its_replies_with_the_observations_masked_between_them(wit
     assert scores.rewards == {name: [value] * 2 for name, value in expected.items()}
 
 
+def test_an_episode_of_tool_calls_alone_earns_none_of_each_part_in_use(within):
+    async def scenario(table):
+        scorer = Scorer(table.config, table.info.files())
+        await scorer.start()
+        scores = await scorer.score(Group(task=table.task(), completions=await table.play()))
+        await scorer.close()
+        return scores
+
+    gated = {"use": "finished", "gate": {"reward": "environment/end"}}
+    sections = {"rewards": [{"use": "environment", "parts": {"talk": 1}}, gated]}
+    settings = {"use": "own.py:Echo", "tools": ["own.py:add"], "max_turns": 2}
+    scores = within(scenario, [tool_call("add", a=1)] * 2, sections, **settings)
+    assert not scores.errors
+    assert scores.rewards["environment/talk"] == scores.rewards["environment/end"] == [0]
+
+    sections["rewards"][0]["parts"] = {"tlak": 1}
+    (error,) = within(scenario, [tool_call("add", a=1), "hi"], sections, **settings).errors
+    assert "`parts` names 'tlak'" in error.traceback
+
+
 @pytest.mark.parametrize(
     ("limits", "tokens", "ending", "text"),
     [

@@ -179,9 +179,11 @@ def test_eval_scores_any_model_on_named_sets(project):
     )
     model = project.settings["model"]["name"]
     project.configure(model={"name": "./absent"}, generator={"replicas": 0})
-    scores = json.loads(
-        project.start("eval", "config.yaml", "--model", model, "--json", forked=False).finish().stdout
-    )
+    # The model is loaded in the way that made it fit for training.
+    project.configure(model={"lora": {"rank": 2}}, learner={"devices": 2, "sharding": "fsdp"})
+    command = project.start("eval", "config.yaml", "--model", model, "--json", forked=False).finish()
+    scores = json.loads(command.stdout)
+    assert command.events("model loaded")[0]["ranks"] == 2
     assert scores["greedy"]["prompts"] == scores["many"]["prompts"] == 8
     assert scores["many"]["reward/low"] <= scores["many"]["reward"] <= scores["many"]["reward/high"]
     assert "pass@4" in scores["many"]

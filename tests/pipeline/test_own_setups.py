@@ -105,3 +105,11 @@ def test_a_model_with_its_own_code_trains(pipeline):
     learner.finish()
     assert pipeline.metrics()[0]["sampling/sampling_logp_difference/max"] < 1e-4
     assert (pipeline.run_dir / "model" / "own.py").exists()
+
+
+def test_a_reward_is_told_the_steps_that_the_epochs_will_take(pipeline):
+    source = "def plan(completions, trainer_state, **_): return [trainer_state.max_steps] * len(completions)"
+    (pipeline.folder / "plan.py").write_text(source)
+    pipeline.write_rows("train.jsonl", range(10))
+    pipeline.configure(rewards=[{"use": "plan.py:plan"}], learner={"steps": None}).train()
+    assert [line["reward"] for line in pipeline.metrics()] == [3, 3, 3]

@@ -134,6 +134,30 @@ def test_a_rewards_options_may_change_places_on_resume(pipeline):
     assert pipeline.summary()["ledger"]["trained"] == 20
 
 
+AWAIT_HEALTH_IN_EACH_STEP = """
+from pathlib import Path
+from learner.trainer import Trainer
+from tests.support.waiting import wait_for
+
+train = Trainer.train
+
+def slow(*args):
+    Path("alive").unlink(missing_ok=True)
+    wait_for(Path("alive").exists, "a sign of life", timeout=60)
+    return train(*args)
+
+Trainer.train = slow
+"""
+
+
+def test_a_learner_reports_health_in_the_middle_of_a_replayed_step(pipeline):
+    pipeline.reward_worker(), pipeline.generator()
+    die_after(pipeline, 2)
+    pipeline.env["ROLLSTREAM_HEALTH_FILE"] = "alive"
+    learner = pipeline.learner(sabotage=AWAIT_HEALTH_IN_EACH_STEP)
+    assert learner.wait_for_event("resumed")["replayed_steps"] == 2
+
+
 def test_no_worker_joins_under_the_settings_of_a_learner_that_is_gone(pipeline, redis_server):
     pipeline.learner().wait_for_event("ready")
     pipeline.processes[0].kill()

@@ -45,6 +45,12 @@ def test_trl_form_gets_columns_messages_and_the_trainers_hooks(tmp_path):
     assert text.extras == {"seen": [repr(("Q", "bc", 3, [None] * 2, ["x"] * 2, 0)), "eval 0/9"]}
 
 
+def test_an_evaluation_without_steps_can_divide_by_max_steps(tmp_path):
+    source = "def reward(completions, trainer_state, **_): return [1 / trainer_state.max_steps]"
+    (scores,) = score_all(tmp_path, [own(tmp_path, source)], [group_of(["a"])], learner={"steps": 0})
+    assert scores.rewards == {"reward": [1]}
+
+
 def test_verl_form_returns_numbers_dicts_and_tuples(tmp_path):
     source = """
     def compute_score(data_source, solution_str, ground_truth, extra_info=None, score=1.0):

@@ -42,6 +42,11 @@ def test_rows_are_read_as_in_training(run, tmp_path, tiny_model):
     assert lines == [{"reward": 3, "reward/level": 2}]
 
 
+def test_ready_text_has_no_return_from_an_environment(run):
+    rewards = [{"use": "finished"}, {"use": "environment", "parts": {"won": 1}}]
+    assert run(rewards, [{"completion": "a"}], environment={"use": "textworld"}) == [{"finished": 1}]
+
+
 def test_a_failed_reward_is_null_and_fails_the_command_after_the_last_row(run, tmp_path, capsys):
     reward = own(tmp_path, "def reward(completions): return [1 / int(completions[0][0]['content'])]")
     with pytest.raises(RunError, match="'reward' on 1 of 2 rows"):

@@ -20,6 +20,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from trl.chat_template_utils import qwen3_template
 from trl.experimental.async_grpo import AsyncGRPOConfig, AsyncGRPOTrainer, async_grpo_trainer, packing
 
+from common.allocator import LARGEST_KEPT, THREAD_HEAP
 from rollstream import Config
 from tests.support.waiting import wait_for
 
@@ -32,9 +33,9 @@ _SERVER_ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "TORCH_COMPILE_DISABLE": "1",
-    "MALLOC_MMAP_THRESHOLD_": str(2**27),
+    "MALLOC_MMAP_THRESHOLD_": str(LARGEST_KEPT),
     "MALLOC_TRIM_THRESHOLD_": str(2**40),
-    "MALLOC_TOP_PAD_": str(2**26),
+    "MALLOC_TOP_PAD_": str(THREAD_HEAP),
 }
 
 
