@@ -4,6 +4,7 @@ import hashlib
 import json
 import secrets
 from collections import Counter, deque
+from pathlib import Path
 from typing import Any
 
 from common.config import Config
@@ -28,14 +29,14 @@ def _sampling(config: Config, name: str) -> dict[str, Any]:
 
 def yardstick(config: Config, prompts: dict[str, list[Prompt]]) -> str:
     """A digest of what evaluations must share to be compared. Files may move."""
-    rewards = (
-        config.reward_weights,
-        [reward.model_dump(include={"args", "gate"}) for reward in config.rewards],
+    rewards = [(Path(r.use).name, r.model_dump(include={"args", "gate"})) for r in config.rewards]
+    correct = config.evaluation.correct_reward, config.evaluation.correct_at
+    episodes = config.environment and (
+        [Path(use).name for use in (config.environment.use or "", *config.environment.tools)],
+        config.environment.model_dump(include={"args", "max_turns", "max_turn_tokens"}),
     )
-    episodes = config.environment and config.environment.model_dump(
-        include={"args", "max_turns", "max_turn_tokens"}
-    )
-    settings = rewards, episodes, {name: _sampling(config, name) for name in prompts}
+    sampling = {name: _sampling(config, name) for name in prompts}
+    settings = config.reward_weights, rewards, correct, episodes, sampling
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
     for name in sorted(prompts):
         for prompt in prompts[name]:

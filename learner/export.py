@@ -17,10 +17,12 @@ def export(checkpoint: Path, folder: Path) -> None:
     trainer = Trainer(config, load_model_info(config.model))
     trainer.policy.load_state(checkpoint, weights_only=True)
     try:
-        # It may be the working folder or a mount point, so it is filled, not replaced.
-        trainer.save_model(inner := folder / ".model")
-        for entry in list(inner.iterdir()):
-            entry.rename(folder / entry.name)
-        inner.rmdir()
+        if folder.exists():  # it may be the working folder or a mount point, so it is filled, not replaced
+            trainer.save_model(inner := folder / ".model")
+            for entry in list(inner.iterdir()):
+                entry.rename(folder / entry.name)
+            inner.rmdir()
+        else:  # it appears whole or not at all
+            trainer.save_model(folder.resolve())
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Name another folder.") from None

@@ -31,6 +31,23 @@ _OWNER = "ROLLSTREAM_EPISODE_PROCESS"
 """Marks what a fork starts, which has another parent once the fork has crashed."""
 
 
+def _seed(seed: int | None) -> None:
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+
+
+@contextlib.contextmanager
+def _other_random_numbers() -> Iterator[None]:
+    """Steps of clones must neither foresee nor use up the numbers that the episode itself will draw."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        _seed(None)
+        yield
+
+
 class _Stage:
     """The user's code. Its public methods are what a generator may ask of an episode's process."""
 
@@ -45,9 +62,7 @@ class _Stage:
         self.tools = {tool.name: tool for tool in (_load_tool(use, spec["folder"]) for use in spec["tools"])}
 
     def reset(self, row: dict[str, Any], seed: int) -> str:
-        random.seed(seed)
-        if "numpy" in sys.modules:
-            sys.modules["numpy"].random.seed(seed)
+        _seed(seed)
         self._world = World(self._make(**self._args)) if self._make else None
         return self._world.reset({"seed": seed, **row}) if self._world else ""
 
@@ -61,12 +76,8 @@ class _Stage:
 
     def search(self, prior: dict[str, float], settings: dict[str, Any]) -> list[int]:
         assert self._world
-        # Steps of clones must not use up the random numbers that the episode itself will draw.
-        state = random.getstate()
-        random.seed()
-        visits = Search(**settings, dice=random.Random()).visits(self._world, prior)
-        random.setstate(state)
-        return visits
+        with _other_random_numbers():
+            return Search(**settings, dice=random.Random()).visits(self._world, prior)
 
     def call_tool(self, name: str, arguments: str) -> tuple[str, bool]:
         return self.tools[name].call(arguments)

@@ -33,9 +33,10 @@ class Scorer:
     code_digest = ""
     """Of the source of the user's functions."""
 
-    def __init__(self, config: Config, files: dict[str, bytes] | None, training_rows: int = 0) -> None:
+    def __init__(self, config: Config, files: dict[str, bytes] | None, rows: int | None = None) -> None:
+        """`rows` counts the training data, where that is known."""
         self._config, self._files = config, files
-        planned = config.planned_steps(training_rows)
+        planned = (config.learner.steps or 0) if rows is None else config.planned_steps(rows)
         self._max_steps = None if planned is None else max(planned, 1)  # functions divide by it
         self._jepo = config.algorithm.jepo if config.algorithm.name == "jepo" else None
         self._runners: dict[str, Runner] = {}

@@ -56,7 +56,7 @@ class Config(Section):
             isinstance(r, dict) and r.get("use") == REWARD for r in rewards
         ):
             return values
-        return {**values, "rewards": [*rewards, {"use": REWARD}]}
+        return {**values, "rewards": [{"use": REWARD}, *rewards]}
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -52,7 +52,7 @@ spec:
             exec:
               command: [test, -e, /tmp/rollstream-health]
             periodSeconds: 10
-            failureThreshold: 180  # a model may have to be downloaded
+            failureThreshold: 60
           livenessProbe:
             exec:
               command: [sh, -c, find /tmp/rollstream-health -mmin -10 | grep -q .]

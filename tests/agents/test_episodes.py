@@ -300,6 +300,27 @@ def test_a_later_prompt_that_is_too_long_ends_a_priorzero_episode_with_its_retur
     assert (completion.episode.ending, len(completion.episode.turns)) == ("token_limit", 1)
 
 
+DICE = """
+import random, numpy
+
+class Dice:
+    def reset(self): return "roll"
+    def valid_actions(self): return ["a", "b"]
+    def clone(self): return Dice()
+    def step(self, action): return f"{random.random()} {numpy.random.random()}", 0, True
+"""
+
+
+def test_a_search_leaves_the_episodes_random_numbers_alone(within, tmp_path):
+    async def scenario(table):
+        return [(await table.play({"seed": 1}, player=each))[0] for each in ("random", "uniform_search")]
+
+    (tmp_path / "dice.py").write_text(DICE)
+    sections = {"algorithm": {"name": "priorzero"}, "sampling": {"group_size": 1}}
+    plain, searched = within(scenario, (), sections, use="dice.py:Dice")
+    assert searched.episode.turns[0].observation == plain.episode.turns[0].observation
+
+
 def test_a_bad_call_is_answered_with_an_error_and_runs_nothing(within, tmp_path):
     bad = {
         "<tool_call>add(1, 2)</tool_call>": "Error: the call is malformed",

@@ -1,0 +1,45 @@
+"""Which evaluations may be compared with each other."""
+
+import pytest
+
+from common.config import build_config
+from learner.evaluation import yardstick
+
+
+def config_in(folder, *overrides):
+    folder.mkdir(exist_ok=True)
+    for name in ("one.py", "two.py"):
+        (folder / name).touch()
+    values = {
+        "model": "tiny",
+        "data": {"submitted": True},
+        "rewards": [{"use": "one.py:score"}],
+        "environment": {"use": "one.py:Easy", "tools": ["one.py:add"]},
+    }
+    return build_config(values, folder, overrides)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "environment.use={folder}/one.py:Hard",
+        "environment.tools=[]",
+        "environment.max_turns=2",
+        "rewards.0.use={folder}/two.py:score",
+        "rewards.0.weight=2",
+        "evaluation.correct_reward=score",
+        "evaluation.correct_at=0.25",
+    ],
+)
+def test_what_changes_a_score_ends_the_comparison(tmp_path, change):
+    changed = config_in(tmp_path, change.format(folder=tmp_path))
+    assert yardstick(changed, {}) != yardstick(config_in(tmp_path), {})
+
+
+def test_files_may_move_and_training_may_change(tmp_path):
+    moved = config_in(tmp_path / "moved", "learner.learning_rate=0.1")
+    assert yardstick(moved, {}) == yardstick(config_in(tmp_path), {})
+
+
+def test_an_environments_return_is_the_first_reward_unless_it_is_listed(tmp_path):
+    assert [reward.label for reward in config_in(tmp_path).rewards] == ["environment", "score"]
