@@ -14,7 +14,11 @@ from .sides import Run, run_ours, run_trl
 from .workloads import gsm8k, quick_start
 
 _STEPS = {"quick-start": 12, "gsm8k": 2, "async": 8}
-_TRL_MICRO_BATCH = {"quick-start": 16, "gsm8k": 4, "async": 32}
+_TRL_OPTIONS = {
+    "quick-start": {"per_device_train_batch_size": 16},
+    "gsm8k": {"per_device_train_batch_size": 2},
+    "async": {"per_device_train_batch_size": 32, "max_inflight_tasks": 32},
+}
 _KEEP_MODELS = "learner.keep_model_every=2"
 _FRESH = "algorithm.max_staleness=1"
 """Where the learner is the limit, more staleness only ages the samples, and so slows learning."""
@@ -61,7 +65,7 @@ def main() -> None:
     arguments = _arguments()
     target = arguments.target if arguments.job == "quick-start" else None
     kind = "async" if arguments.job == "async" else "grpo"
-    options = {"per_device_train_batch_size": _TRL_MICRO_BATCH[arguments.job]} | arguments.trl
+    options = _TRL_OPTIONS[arguments.job] | arguments.trl
     folder = Path(tempfile.mkdtemp(prefix="rollstream-speed-"))
     print(f"{describe()}\nLogs and metrics are in {folder}", flush=True)
     base, rates, steps, reached = _config(arguments, folder), [], [], []
