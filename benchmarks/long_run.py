@@ -16,9 +16,11 @@ from tests.support.redis_server import RedisServer
 LIMIT = 0.10
 
 
-def resident_bytes(process: Process) -> int:
+def own_bytes(process: Process) -> int:
+    """Without mapped files, such as libraries, whose pages the system takes back when others need memory."""
     parent = psutil.Process(process.popen.pid)
-    return sum(each.memory_info().rss for each in [parent, *parent.children(recursive=True)])
+    sizes = [each.memory_info() for each in [parent, *parent.children(recursive=True)]]
+    return sum(size.rss - getattr(size, "shared", 0) for size in sizes)
 
 
 def stored_bytes(folder: Path, pattern: str) -> int:
@@ -53,7 +55,7 @@ def measure(folder: Path, steps: int) -> dict[int, dict[str, int]]:
             time.sleep(0.5)
             with contextlib.suppress(FileNotFoundError, psutil.Error, IndexError):
                 sizes[roles["learner"].events("step")[-1]["step"]] = {
-                    **{f"Memory of the {name}": resident_bytes(role) for name, role in roles.items()},
+                    **{f"Memory of the {name}": own_bytes(role) for name, role in roles.items()},
                     "Memory of Redis": server.client.info("memory")["used_memory"],
                     "Checkpoints": stored_bytes(project.run_dir, "checkpoints/*/*"),
                     "Journal": stored_bytes(project.run_dir, "journal/*"),
