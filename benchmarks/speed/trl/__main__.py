@@ -13,7 +13,7 @@ from .accuracy import time_to
 from .sides import Run, run_ours, run_trl
 from .workloads import gsm8k, quick_start
 
-_STEPS = {"quick-start": 12, "gsm8k": 2, "async": 8}
+_STEPS = {"quick-start": 12, "gsm8k": 3, "async": 8}
 _TRL_OPTIONS = {
     "quick-start": {"per_device_train_batch_size": 16},
     "gsm8k": {"per_device_train_batch_size": 2},
