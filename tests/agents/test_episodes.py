@@ -13,6 +13,7 @@ from common.errors import InputError
 from common.messages import Group, decode, encode
 from tests.support.episodes import Scripted, episodes_of, tool_call
 from tests.support.models import CHAT_TEMPLATE
+from tests.support.scoring import started
 from tests.support.waiting import wait_for
 
 CODE = '''
@@ -146,11 +147,8 @@ def test_an_episode_is_its_replies_with_the_observations_masked_between_them(wit
 
 def test_an_episode_of_tool_calls_alone_earns_none_of_each_part_in_use(within):
     async def scenario(table):
-        scorer = Scorer(table.config, table.info.files())
-        await scorer.start()
-        scores = await scorer.score(Group(task=table.task(), completions=await table.play()))
-        await scorer.close()
-        return scores
+        async with started(table.config, table.tokenizer.backend_tokenizer) as scorer:
+            return await scorer.score(Group(task=table.task(), completions=await table.play()))
 
     gated = {"use": "finished", "gate": {"reward": "environment/end"}}
     sections = {"rewards": [{"use": "environment", "parts": {"talk": 1}}, gated]}
