@@ -4,6 +4,8 @@ import logging
 import re
 
 _HARMLESS = {
+    "torch._library.triton": "Triton not available",
+    "vllm.config.model": "mm_device_do_normalize",
     "vllm.config.vllm": "Enforce eager|Inductor compilation|TORCH_COMPILE_DISABLE|V2 requires Triton",
     # About our own random state, which `AsyncLLM` never touches: its core is always a child process.
     "vllm.engine.arg_utils": "VLLM_ENABLE_V1_MULTIPROCESSING",
