@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import dataclasses
+import importlib.util
+import json
 import multiprocessing
 import os
 import subprocess
@@ -68,6 +70,7 @@ class VllmProcess:
             self._reaper.communicate()
 
     def _build(self, start: EngineStart) -> None:
+        _check_vision_tower(start.folder)
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # a fork would keep the reaper's pipe open
@@ -116,11 +119,21 @@ def check_version(version: str) -> None:
         structlog.get_logger().warning("vllm is newer than supported", version=version, supported=supported)
 
 
+def _check_vision_tower(folder: Path) -> None:
+    has_tower = "vision_config" in json.loads((folder / "config.json").read_bytes())
+    if has_tower and not importlib.util.find_spec("torchvision"):
+        raise InputError(
+            "generator.engine: vLLM needs torchvision for a model with a vision tower, even to sample text; "
+            "install a build of it that fits this torch, or set generator.engine=transformers"
+        )
+
+
 def engine_arguments(start: EngineStart, device: str, capacity: int) -> dict[str, Any]:
     """Our defaults, then the user's options, then what must be so."""
     settings = start.settings
     defaults: dict[str, Any] = {
         "skip_tokenizer_init": True,
+        "language_model_only": True,  # or a vision tower would want its processor's files, and memory
         "enable_prefix_caching": True,
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
@@ -164,7 +177,8 @@ def _cpu_cache_bytes(start: EngineStart, capacity: int) -> int:
 
 
 def _cpu_environment(arguments: dict[str, Any]) -> dict[str, str]:
-    variables = {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # every healthy start warns of its NUMA policy
+    # Every healthy start warns of its NUMA policy, and that it has no Triton.
+    variables = {"TORCH_CPP_LOG_LEVEL": "ERROR", "TORCH_LOGS": "-torch._library.triton"}
     if os.environ["VLLM_CPU_OMP_THREADS_BIND"] == "nobind":
         # The worker then stays in the core's process. Two processes would wait for each other by spinning,
         # and vLLM wants the second only to bind threads.

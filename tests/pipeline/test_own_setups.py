@@ -4,7 +4,7 @@ import json
 import shutil
 
 from tests.support.data_files import write_rows
-from tests.support.models import make_tiny_model
+from tests.support.models import make_model_with_vision_tower, make_tiny_model
 
 VERL = """
 import signal
@@ -105,6 +105,18 @@ def test_a_model_with_its_own_code_trains(pipeline):
     learner.finish()
     assert pipeline.metrics()[0]["sampling/sampling_logp_difference/max"] < 1e-4
     assert (pipeline.run_dir / "model" / "own.py").exists()
+
+
+def test_a_model_with_a_vision_tower_trains_on_text(pipeline):
+    model = make_model_with_vision_tower(pipeline.folder / "sighted")
+    pipeline.configure(
+        model={"name": str(model)},
+        rewards=[{"use": "rewards.py:noise"}],
+        algorithm={"max_staleness": 0},
+        learner={"steps": 2, "learning_rate": 1e-2},
+    ).train()
+    first, second = pipeline.metrics()
+    assert first["grad_norm"] > 0 and second["sampling/sampling_logp_difference/max"] < 1e-4
 
 
 def test_a_reward_is_told_the_steps_that_the_epochs_will_take(pipeline):

@@ -62,4 +62,24 @@ def make_tiny_model(folder, family="llama", *, chat=True, alphabet=None, seed=0,
     return folder
 
 
+def make_model_with_vision_tower(folder):
+    tokenizer = tiny_tokenizer()
+    size = len(tokenizer)
+    text = {**FAMILIES["gemma3_text"], "vocab_size": size + 3, "eos_token_id": EOS, "pad_token_id": None}
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = AutoConfig.for_model(
+        "gemma3",
+        text_config=text,
+        vision_config=vision | {"image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+        image_token_index=size,
+        boi_token_index=size + 1,
+        eoi_token_index=size + 2,
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 DIGITS_AND_LETTERS = string.digits + string.ascii_lowercase + " +-=:"
