@@ -2,8 +2,9 @@
 
 import json
 from abc import abstractmethod
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
+from common.config import Config
 from common.config.fields import Section
 
 from ..scoring.sample import Sample
@@ -22,6 +23,10 @@ class BuiltIn(Section):
     def markers(self) -> list[str]:
         """Text that must stay in a completion even where it is a special token."""
         return []
+
+    def in_run(self, config: Config, label: str) -> Self:
+        """This reward with what it takes from the run's other settings. Only its fields reach a child."""
+        return self
 
     def load(self) -> None:
         """Slow preparation, in the process where `score` runs and outside its time limit."""

@@ -1,6 +1,9 @@
 """An episode's return, so that it is weighed, gated and reported as any other reward is."""
 
 from collections import defaultdict
+from typing import Self
+
+from common.config import Config
 
 from ..scoring.sample import Sample
 from .base import BuiltIn
@@ -9,9 +12,10 @@ from .base import BuiltIn
 class Return(BuiltIn):
     _expected: tuple[str, ...] = ()
 
-    def expect(self, parts: list[str]) -> None:
-        """An episode of tool calls alone never reaches `step`, and so earns 0 of each of these."""
-        self._expected = tuple(parts)
+    def in_run(self, config: Config, label: str) -> Self:
+        # An episode of tool calls alone never reaches `step`, and so earns 0 of each of these.
+        self._expected = tuple(config.parts_in_use(label))
+        return self
 
     def score(self, sample: Sample) -> dict[str, float] | None:
         if sample.turns is None:

@@ -2,10 +2,11 @@
 
 import functools
 import json
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
+from common.config import Config
 from common.errors import InputError, needs_extra
 
 from ..scoring.sample import Sample
@@ -19,6 +20,13 @@ class ReasoningGym(BuiltIn):
     """Keep the scores between 0 and 1 that many tasks give. Otherwise they are 0."""
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Settings by task, on which some scorers depend. Default: those of the task's source in `data`."""
+
+    def in_run(self, config: Config, label: str) -> Self:
+        if "options" in self.model_fields_set:
+            return self
+        sources = [*config.data.eval.values(), *config.data.train]
+        options = {source.reasoning_gym: source.options for source in sources if source.reasoning_gym}
+        return self.model_copy(update={"options": options})
 
     def load(self) -> None:
         try:

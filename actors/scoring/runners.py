@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 
 import structlog
 
+from common.config import Config
 from common.config.rewards import RewardConfig
 from common.errors import InputError
 
@@ -128,14 +129,15 @@ class OfBuiltIn:
     per_sample = True
     digest = ""
 
-    def __init__(self, reward: RewardConfig) -> None:
-        self.built_in: BuiltIn = make(reward.use, reward.args, reward.folder)
+    def __init__(self, reward: RewardConfig, config: Config) -> None:
+        self.built_in: BuiltIn = make(reward.use, reward.args, reward.folder).in_run(config, reward.label)
         self._label = reward.label
         self._seconds = reward.timeout_s or self.built_in.default_timeout or DEFAULT_SECONDS
         self._is_async = inspect.iscoroutinefunction(self.built_in.score)
         self.concurrency = reward.concurrency or (ASYNC_CALLS if self._is_async else 1)
         self._turns = asyncio.Semaphore(self.concurrency)
-        self._children = InChildren(reward.model_copy(update={"timeout_s": self._seconds}), "built-in")
+        settled = {"args": self.built_in.model_dump(exclude_unset=True), "timeout_s": self._seconds}
+        self._children = InChildren(reward.model_copy(update=settled), "built-in")
 
     async def start(self) -> None:
         if self.built_in.runs_in == "worker":

@@ -15,7 +15,6 @@ from common.config.rewards import RewardConfig
 from common.errors import InputError
 from common.messages import Group, Prompt, RewardError, Scores, Turn
 
-from ..rewards.environment import Return
 from .results import Result
 from .runners import InChildren, OfBuiltIn, Runner
 from .sample import Sample
@@ -72,21 +71,12 @@ class Scorer:
             elif kind == "split" or reward.use.endswith(".py"):
                 raise InputError(f"name the function too, as in {reward.use}:my_function")
             else:
-                runner = OfBuiltIn(self._with_task_options(reward))
+                runner = OfBuiltIn(reward, self._config)
                 markers += runner.built_in.markers
-                if isinstance(runner.built_in, Return):
-                    runner.built_in.expect(self._config.parts_in_use(reward.label))
             self._runners[reward.label] = runner
             await runner.start()
         except InputError as error:
             raise InputError(f"reward '{reward.label}': {error}") from None
-
-    def _with_task_options(self, reward: RewardConfig) -> RewardConfig:
-        if reward.use != "reasoning_gym":
-            return reward
-        sources = [*self._config.data.eval.values(), *self._config.data.train]
-        options = {source.reasoning_gym: source.options for source in sources if source.reasoning_gym}
-        return reward.model_copy(update={"args": {"options": options, **reward.args}})
 
     async def score(self, group: Group) -> Scores:
         """A function's fault is never raised: it is in the result's `errors`."""
@@ -135,8 +125,7 @@ class Scorer:
 
     async def _score(self, given: Sequence[Sample | None]) -> Scores:
         """None stands for a failed episode, which no reward sees."""
-        gates = [reward.gate.reward for reward in self._config.rewards if reward.gate]
-        sheet = _Sheet(len(given), gates)
+        sheet = _Sheet(len(given), self._config.gates)
         samples = {index: sample for index, sample in enumerate(given) if sample}
         calls = [
             (label, indices, runner.call([samples[index] for index in indices]))

@@ -90,10 +90,14 @@ class Config(Section):
     def reward_weights(self) -> dict[str, float]:
         return {name: weight for reward in self.rewards for name, weight in reward.weights.items()}
 
+    @property
+    def gates(self) -> list[str]:
+        """The rewards, or parts of one, that open a gate."""
+        return [reward.gate.reward for reward in self.rewards if reward.gate]
+
     def parts_in_use(self, label: str) -> list[str]:
         """Those of this reward that a weight, a gate or the evaluation names."""
-        gates = [reward.gate.reward for reward in self.rewards if reward.gate]
-        names = [*self.reward_weights, *gates, self.evaluation.correct_reward or ""]
+        names = [*self.reward_weights, *self.gates, self.evaluation.correct_reward or ""]
         return [name.removeprefix(f"{label}/") for name in names if name.startswith(f"{label}/")]
 
     @property

@@ -63,7 +63,7 @@ class Algorithm:
         if not groups:
             return {}
         rewards = [shape(scored, self._config) for scored in groups]
-        shaped = self._settings.truncated_reward != "keep" or any(r.gate for r in self._config.rewards)
+        shaped = self._settings.truncated_reward != "keep" or bool(self._config.gates)
         metrics = reward_metrics(rewards, shaped=shaped) | completion_metrics(groups)
         if rewards[0].shaped:
             metrics["frac_reward_zero_std"] = fmean(not self._varies(group) for group in rewards)

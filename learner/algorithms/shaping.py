@@ -73,7 +73,7 @@ def shape(scored: Scored, config: Config) -> Rewards:
 
 def _failed_completions(scored: Scored, config: Config) -> set[int]:
     """Those that a reward error leaves wholly unscored. A reward that is only reported spoils no other."""
-    gates = {reward.gate.reward.partition("/")[0] for reward in config.rewards if reward.gate}
+    gates = {gate.partition("/")[0] for gate in config.gates}
     reported = {reward.label for reward in config.rewards if not any(reward.weights.values())} - gates
     return {i for error in scored.scores.errors if error.reward not in reported for i in error.completions}
 
