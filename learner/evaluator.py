@@ -58,7 +58,7 @@ class Evaluator:
 
     def begin_if_due(self) -> None:
         every, version = self._config.evaluation.every, self._state.ledger.version
-        if not (self._prompts and every and version % every == 0) or version == self._config.learner.steps:
+        if not (self._prompts and every and version % every == 0) or self._state.next_batch() == []:
             return
         self._unreported = self.collect()  # the last one may have ended during the step
         if self._state.evaluation:

@@ -12,7 +12,7 @@ _STEP = re.compile(rb'\{"step": (\d+)[,}]')
 
 
 def lines_backwards(path: Path) -> Iterator[tuple[int, bytes]]:
-    """Each line with its offset, last first, without reading the whole file. None if it is missing."""
+    """Each line with its offset, last first, without reading the whole file. A missing file has none."""
     try:
         file = path.open("rb")
     except FileNotFoundError:

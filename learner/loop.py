@@ -81,14 +81,10 @@ class Loop:
 
     def _wait_for_batch(self) -> list[Scored]:
         """Empty when training is over."""
-        state, steps = self.state, self.config.learner.steps
+        state = self.state
 
         def take() -> list[Scored] | None:
-            if steps is not None and state.ledger.version >= steps:
-                return []
-            batch = state.ledger.next_batch(more_prompts=not state.data_ended)
-            if not batch and self.config.data.submitted:
-                return None
+            batch = state.next_batch()
             state.running_batch = len(batch) if batch else None
             return batch
 

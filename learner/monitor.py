@@ -112,10 +112,9 @@ class Monitor:
 
     def _look(self, now: float) -> None:
         state, ledger = self._state, self._state.ledger
-        batch = ledger.next_batch(more_prompts=not state.data_ended)
+        batch = state.next_batch()
         starting = ledger.version == self._first_version and state.running_batch is None
-        out_of_data = batch == [] and not self._config.data.submitted
-        if starting or out_of_data or ledger.version == self._config.learner.steps:
+        if starting or batch == []:
             return  # loading, and the evaluations before and after, say nothing about the steps
         cause: Cause = "learner"
         if not batch and state.running_batch is None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from common.connection import Closed
-from common.messages import Group
+from common.messages import Group, Scored
 from learner.evaluation import Evaluation
 from learner.journal import Journal
 from learner.ledger import Event, Ledger
@@ -46,6 +46,15 @@ class State:
             for event in events:
                 self.ledger.apply(event)
             self.changed.notify_all()
+
+    def next_batch(self) -> list[Scored] | None:
+        """None if the learner must wait, and empty when training is over."""
+        with self.changed:
+            ledger, steps = self.ledger, self.ledger.config.learner.steps
+            if steps is not None and ledger.version >= steps:
+                return []
+            batch = ledger.next_batch(more_prompts=not self.data_ended)
+            return None if not batch and ledger.config.data.submitted else batch
 
     def waiting(self) -> dict[str, Group]:
         """Every task that is with the workers, evaluation's included."""

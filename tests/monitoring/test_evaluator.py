@@ -13,13 +13,27 @@ from learner.trainer import Trainer
 from tests.support.groups import scored, task
 
 
-def test_one_is_skipped_only_while_the_last_still_runs_and_each_gets_a_line(tmp_path, tiny_model):
-    values = {"model": str(tiny_model), "data": {"train": "a.jsonl", "eval": "b.jsonl"}, "rewards": "length"}
-    config = build_config(values, tmp_path, ["evaluation.every=1"])
-    folder = RunFolder(tmp_path / "run")
-    state = State(Ledger(config=config), Journal(folder.journal))
+def every_step(folder, model):
+    values = {"model": str(model), "data": {"train": "a.jsonl", "eval": "b.jsonl"}, "rewards": "length"}
+    config = build_config(values, folder, ["evaluation.every=1"])
+    run_folder = RunFolder(folder / "run")
+    state = State(Ledger(config=config), Journal(run_folder.journal))
     trainer = Trainer(config, load_model_info(config.model))
-    evaluator = Evaluator(config, {"test": [task(0).prompt]}, state, trainer, folder)
+    return state, Evaluator(config, {"test": [task(0).prompt]}, state, trainer, run_folder)
+
+
+def test_the_step_that_ends_the_data_is_left_to_the_evaluation_after_training(tmp_path, tiny_model):
+    state, evaluator = every_step(tmp_path, tiny_model)
+    state.ledger.version, state.data_ended = 1, True
+    evaluator.begin_if_due()
+    assert state.evaluation is None
+    state.ledger.retries.append((task(0).prompt, 1))
+    evaluator.begin_if_due()
+    assert state.evaluation.step == 1
+
+
+def test_one_is_skipped_only_while_the_last_still_runs_and_each_gets_a_line(tmp_path, tiny_model):
+    state, evaluator = every_step(tmp_path, tiny_model)
 
     def step(answered_meanwhile):
         """The version whose evaluation is on this step's line, and whether the next one was skipped."""
