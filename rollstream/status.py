@@ -82,10 +82,11 @@ def _warnings(status: Status) -> Iterator[RenderableType]:
 
 
 def _learning(status: Status) -> Iterator[RenderableType]:
-    rows: list[list[object]] = [
-        [trend["metric"], "-" if trend["first"] is None else f"{trend['first']:.3f}", f"{trend['last']:.3f}"]
-        for trend in status["trends"]
-    ]
+    rows: list[list[object]] = []
+    for trend in status["trends"]:
+        before_training = trend.get("at_step") == 0
+        figures = (trend["last"], None) if before_training else (trend["first"], trend["last"])
+        rows.append([trend["metric"], *("-" if figure is None else f"{figure:.3f}" for figure in figures)])
     if rows:
         yield _table(["Learning", "at first", "latest"], rows)
 

@@ -11,6 +11,7 @@ from learner.bottleneck import Bottleneck, Look, cause_of_wait
 from learner.history import History
 from learner.problems import Problems
 from learner.troubles import training_troubles
+from rollstream import status
 from tests.support.monitoring import append_lines, undocumented, warnings_of
 
 HERE = Path(__file__).parent
@@ -84,6 +85,13 @@ def test_a_resumed_learner_still_compares_with_the_start(tmp_path):
     history = History.read(tmp_path / "metrics.jsonl")
     assert [trouble.name for trouble in training_troubles(history, CONFIG)] == ["entropy_collapse"]
     assert history.trends()[-1] == {"metric": "eval/a/b/reward", "first": 0.3, "last": 1.7, "at_step": 50}
+
+
+def test_a_score_from_before_training_is_not_shown_as_the_latest():
+    history = History()
+    history.add({"step": 1, "eval/a/reward": 0.25, "eval/a/step": 0})
+    (table,) = status._learning({"trends": history.trends()})
+    assert [str(next(column.cells)) for column in table.columns] == ["eval/a/reward", "0.250", "-"]
 
 
 NEVER_ENDS = """
