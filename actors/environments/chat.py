@@ -23,6 +23,7 @@ Messages = list[dict[str, Any]]
 
 _MARK = f"m{secrets.token_hex(8)}"
 _CALL_ID = "call00000"  # Mistral's templates want nine letters or digits
+_WITH_TOOLS = "for ChatML, Rollstream's examples/calculator/chatml_with_tools.jinja has one"
 _QUESTION = {"role": "user", "content": "a"}
 
 
@@ -102,7 +103,7 @@ class Chat:
         if tools and not (
             self._templated and self._render([_QUESTION], tools) != self._render([_QUESTION], None)
         ):
-            raise EpisodeFailed(f"{self.name} is missing, or has no place for tools")
+            raise EpisodeFailed(f"{self.name} is missing, or has no place for tools ({_WITH_TOOLS})")
         if not self._templated:
             return
         thought = [_QUESTION, {"role": "assistant", "content": "<think>\nmusing\n</think>\n\nb"}, _QUESTION]

@@ -1,6 +1,7 @@
 """From one row to the tokens that the model sees."""
 
 import ast
+import contextlib
 import re
 from typing import Any
 
@@ -77,7 +78,7 @@ class PromptMaker:
             token.content for token in tokenizer.added_tokens_decoder.values() if token.special
         )
         self._turn_ends = tuple(tokenizer.decode([stop]) for stop in info.stop_ids)
-        self._tools_checked = False
+        self._tools_checked = self._calls_checked = False
         if layout.tools and not self._shows(layout.tools):
             raise InputError(
                 "data.tools would not reach the model: no chat template is in use, or it has no place for "
@@ -115,6 +116,7 @@ class PromptMaker:
                 "template_error", "an episode cannot begin with templated text or a row's own tools"
             )
         text = self._render(messages, tools) if self._chat and not rendered else _plain(messages)
+        self._check_calls(messages, tools, text, origin)
 
         prompt_key = columns.prompt and find_key(row, columns.prompt)
         return Prompt(
@@ -153,6 +155,15 @@ class PromptMaker:
             if not self._shows(own):
                 log.warning("no chat template shows the tools column to the model", row=origin)
         return own
+
+    def _check_calls(self, messages: Messages, tools: Messages | None, text: str, origin: str) -> None:
+        if self._calls_checked or not any(message.get("tool_calls") for message in messages):
+            return
+        self._calls_checked = True
+        without = [{key: value for key, value in each.items() if key != "tool_calls"} for each in messages]
+        with contextlib.suppress(Unusable):  # a template that misses the calls does read them
+            if not self._chat or self._render(without, tools) == text:
+                log.warning("no chat template shows the tool_calls of a prompt to the model", row=origin)
 
     def _shows(self, tools: Messages) -> bool:
         probe = [{"role": "user", "content": "a"}]
