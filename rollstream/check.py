@@ -68,6 +68,7 @@ def examine(config: Config) -> Report:
             for source, found, weight in zip(data.sources, surveys, data.weights, strict=True)
         ],
         "held_out": {name: _held_out(*read, questions, of_episode) for name, read in held_out.items()},
+        "jepo": _jepo(config, info, tried) if config.algorithm.name == "jepo" else None,
         "rewards": asyncio.run(_try_rewards(config.for_ready_text, info, tried, data.rows)),
         "memory": estimate_memory(config, info, max(lengths, default=limit)),
     }
@@ -98,6 +99,7 @@ def _source(source: OpenSource, found: Survey, share: float) -> Report:
         "share": share,
         "prompt_column": source.columns.prompt,
         "answer_column": source.columns.answer,
+        "reference_column": source.columns.reference,
         "without_answer": found.without_answer,
         "skipped": dict(found.skipped),
         "skipped_examples": found.first_skipped,
@@ -116,6 +118,18 @@ def _held_out(
         "prompt_tokens": _spread([len(prompt.token_ids) for prompt in prompts]),
         "overlap": len(shared),
         "overlap_examples": shared[:3],
+    }
+
+
+def _jepo(config: Config, info: ModelInfo, prompts: list[Prompt]) -> Report:
+    jepo, tokenizer = config.algorithm.jepo, info.tokenizer
+    references = [tokenizer.encode(p.reference, add_special_tokens=False, verbose=False) for p in prompts]
+    return {
+        "marker": None if jepo.split else jepo.marker,
+        "around_reference": jepo.around_reference,
+        "reference_tokens": _spread([len(ids) for ids in references]),
+        "marker_is_asked_for": any(jepo.marker in _example(prompt, info)["text"] for prompt in prompts),
+        "hybrid": jepo.hybrid,
     }
 
 
@@ -189,6 +203,12 @@ def _warnings(report: Report, surveys: list[Survey]) -> list[str]:
                 f"The training data has {held_out['overlap']:,} of the prompts of the held-out set '{name}', "
                 f"which flatters its score: {own} is {trained}."
             )
+    jepo = report["jepo"]
+    if jepo and jepo["marker"] and report["examples"] and not jepo["marker_is_asked_for"]:
+        warnings.append(
+            f"No prompt tried mentions JEPO's marker {jepo['marker']!r}, so the model may never write it. "
+            "Ask for it in data.system_prompt, or change algorithm.jepo.marker."
+        )
     for name, reward in report["rewards"].items():
         if reward["values"] and reward["mean"] is None:
             warnings.append(f"The reward '{name}' gave None for every row tried. Does it lack a column?")

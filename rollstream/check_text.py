@@ -14,6 +14,7 @@ def describe(report: dict[str, Any]) -> str:
     sections = {
         "Training data": _training(report),
         "Held-out sets": [_held_out(name, found) for name, found in report["held_out"].items()],
+        "JEPO": _jepo(report["jepo"], bool(report["rewards"])) if report["jepo"] else [],
         "Rewards for the reference answer": [_reward(*pair) for pair in report["rewards"].items()],
         "Memory, estimated": [_memory(role, parts) for role, parts in report["memory"].items()],
         "Warnings": report["warnings"],
@@ -41,14 +42,17 @@ def _training(report: dict[str, Any]) -> list[str]:
     lines = []
     for source in report["sources"]:
         prompt = f"'{source['prompt_column']}'" if source["prompt_column"] else "the template"
-        answer = f"answer from '{source['answer_column']}'" if source["answer_column"] else "no answer column"
+        columns = [
+            f"{part} from '{name}'" for part in ("answer", "reference") if (name := source[f"{part}_column"])
+        ]
+        answer = ", ".join(columns) or "no answer column"
         share = f", {source['share']:.1%} of the mix" if len(report["sources"]) > 1 else ""
         lines.append(f"{source['name']}: {source['rows']:,} rows{share}; prompt from {prompt}, {answer}")
         if source["examined"] < source["rows"]:
             lines.append(f"  the counts are of a sample of {source['examined']:,} rows")
         for reason, count in source["skipped"].items():
             lines.append(f"  {count:,} skipped as {reason}, such as {source['skipped_examples'][reason]}")
-        if source["without_answer"]:
+        if source["without_answer"] and (source["answer_column"] or not source["reference_column"]):
             lines.append(f"  {source['without_answer']:,} without an answer")
     if tokens := report["prompt_tokens"]:
         lines.append(
@@ -67,6 +71,18 @@ def _held_out(name: str, found: dict[str, Any]) -> str:
     skipped = "".join(f", {count:,} skipped as {reason}" for reason, count in found["skipped"].items())
     overlap = f"{found['overlap']:,} also in the training rows examined"
     return f"{name}: {found['prompts']:,} prompts{skipped}; {overlap}"
+
+
+def _jepo(found: dict[str, Any], has_rewards: bool) -> list[str]:
+    before, after = found["around_reference"]
+    chain = f"the chain through {found['marker']!r}" if found["marker"] else "the chain that `split` returns"
+    parts = [chain, before and repr(before), "the reference", after and repr(after), "the end token"]
+    lines = [f"trains on: {', '.join(filter(None, parts))}"]
+    if tokens := found["reference_tokens"]:
+        lines.append(f"reference tokens: {tokens['min']:,} to {tokens['max']:,} in the rows tried")
+    if has_rewards and not found["hybrid"]:
+        lines.append("rewards are only reported, unless algorithm.jepo.hybrid is set")
+    return lines
 
 
 def _reward(name: str, found: dict[str, Any]) -> str:

@@ -1,7 +1,9 @@
 import json
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
+from structlog.testing import capture_logs
 
 from common.errors import InputError
 from learner.data import survey
@@ -11,6 +13,7 @@ from rollstream.memory import estimate_memory
 from tests.support.data_files import data_config, write_rows
 from tests.support.models import make_tiny_model
 
+WITH_TOOLS = Path(__file__).parents[2] / "examples" / "calculator" / "chatml_with_tools.jinja"
 ROWS = [
     {"question": "[bold]1+1[/] \x1b[2J", "answer": "2"},
     {"question": "2+2", "answer": "4"},
@@ -55,6 +58,31 @@ def test_the_json_report(config, capsys, tiny_model):
     assert report["held_out"]["test"]["overlap"] == 1
     assert (report["rewards"]["right"]["mean"], report["rewards"]["never"]["mean"]) == (1, 0)
     assert [warning for warning in report["warnings"] if "reward" in warning and "'never'" in warning]
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_the_report_shows_what_jepo_trains_on(tmp_path, tiny_model, capsys, asked):
+    rows = [{"question": "Why? End with <answer>." if asked else "Why?", "proof": "because"}]
+    settings = ["algorithm.name=jepo", "data.reference_column=proof", "rewards=[finished]"]
+    check(data_config(tmp_path, rows, *settings, model=tiny_model), as_json=False)
+    text = capsys.readouterr().out
+    assert "the chain through '<answer>', the reference, '</answer>', the end token" in text
+    assert "reference from 'proof'" in text and "without an answer" not in text
+    assert "reference tokens: 7 to 7" in text and "rewards are only reported" in text
+    assert ("No prompt tried mentions JEPO's marker '<answer>'" in text) != asked
+
+
+@pytest.mark.parametrize("own_template", [True, False])
+def test_a_worked_call_is_shown_to_the_model_or_missed_aloud(tmp_path, tiny_model, own_template):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    turns = [{"role": "user", "content": "1"}, {"role": "assistant", "tool_calls": [call]}]
+    rows = [{"prompt": [*turns, {"role": "tool", "content": "2"}]}]
+    overrides = [] if own_template else [f"model.chat_template={WITH_TOOLS}"]
+    with capture_logs() as logs:
+        (example,) = examine(data_config(tmp_path, rows, *overrides, model=tiny_model))["examples"]
+    shown = 'assistant\n<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call><|im_end|>'
+    assert (shown in example["text"]) != own_template
+    assert any("tool_calls" in line["event"] for line in logs) == own_template
 
 
 def test_a_row_cannot_drive_the_terminal(config, capsys):
