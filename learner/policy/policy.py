@@ -165,6 +165,7 @@ class Policy:
                 self._exporter.save(folder, tensors, self._info.tokenizer)
             if first and self._adapter:
                 self._adapter.save_pretrained(str(adapter_folder))
+                self._info.tokenizer.save_pretrained(adapter_folder)
                 save_file(adapter, adapter_folder / "adapter_model.safetensors", {"format": "pt"})
 
     def take_timings(self) -> dict[str, float]:

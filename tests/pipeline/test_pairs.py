@@ -205,7 +205,9 @@ def check_model(pipeline, run):
     moved = before(tokens).logits.log_softmax(-1) - after(tokens).logits.log_softmax(-1)
     assert moved.abs().mean() > 0.02, "so small a change would hide a sampler that keeps old weights"
     assert before.get_input_embeddings().weight.equal(after.get_input_embeddings().weight) == run.lora
-    assert (pipeline.run_dir / "adapter/adapter_model.safetensors").exists() == run.lora
+    for name in ("adapter_model.safetensors", "tokenizer.json"):
+        assert (pipeline.run_dir / "adapter" / name).exists() == run.lora
+    assert len({file.stat().st_mode for file in (pipeline.run_dir / "model").iterdir()}) == 1
 
 
 def check_turns(pipeline, run):
