@@ -69,7 +69,7 @@ class Bottleneck:
         if cause == "learner":
             text = f"the learner is the limit, busy {1 - waiting:.0%} of the time"
             idle = f", while generators idle {1 - busy / live:.0%} of it" if busy < live else ""
-            text += f"{idle}: more generators would not help, more GPUs (learner.devices) would"
+            text += f"{idle}: more generators would not help, more learner.devices would"
         else:
             text = f"the learner waits for {_WAITS[cause][0]} {waiting:.0%} of the time: {_WAITS[cause][1]}"
         # From means over the window, so that a generator just added is not multiplied again.

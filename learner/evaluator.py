@@ -8,7 +8,7 @@ from common.config import Config
 from common.messages import Prompt
 from learner.evaluation import Evaluation, yardstick
 from learner.files import replace_folder, step_name
-from learner.held_out_scores import held_out_scores, prompt_rewards, reward_change
+from learner.held_out_scores import change, held_out_scores, prompt_means
 from learner.ledger import Evaluated
 from learner.run_folder import RunFolder
 from learner.state import State
@@ -117,20 +117,23 @@ class Evaluator:
     def _result(self, evaluation: Evaluation, label: str) -> Evaluated:
         before = self._earlier("before")
         metrics: dict[str, float] = {}
-        rewards = {}
+        rewards, bounds = {}, {}
         for name, groups in evaluation.done.items():
-            rewards[name] = prompt_rewards(groups, self._trainer.algorithm.total_rewards)
-            scores = held_out_scores(groups, rewards[name], self._config)
-            scores |= self._trainer.held_out_metrics(groups)
+            by_learner = self._trainer.score_held_out(groups)
+            rewards[name] = prompt_means(groups, map(self._trainer.algorithm.total_rewards, groups))
+            bounds[name] = prompt_means(groups, by_learner.bounds)
+            scores = held_out_scores(groups, rewards[name], self._config) | by_learner.metrics
             scores |= {"step": evaluation.step, "failed_prompts": evaluation.failed[name]}
             if before:
-                scores |= reward_change(before.prompt_rewards.get(name, {}), rewards[name])
+                scores |= change("reward_change", before.prompt_rewards.get(name, {}), rewards[name])
+                scores |= change("jepo/bound_change", before.prompt_bounds.get(name, {}), bounds[name])
             metrics |= {f"eval/{name}/{key}": value for key, value in scores.items()}
         return Evaluated(
             label=label,
             step=evaluation.step,
             metrics=metrics,
             prompt_rewards=rewards,
+            prompt_bounds=bounds,
             yardstick=self._yardstick,
         )
 

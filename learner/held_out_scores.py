@@ -5,7 +5,7 @@ Prompts are the independent units: completions of one prompt are averaged first.
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 import numpy as np
@@ -47,11 +47,10 @@ def _scored(values: Iterable[float | None]) -> list[float]:
     return [value for value in values if value is not None]
 
 
-def prompt_rewards(
-    groups: Sequence[Scored], totals: Callable[[Scored], list[float | None]]
-) -> dict[str, float]:
-    """Mean reward by a digest of the prompt."""
-    return {_digest(scored): fmean(values) for scored in groups if (values := _scored(totals(scored)))}
+def prompt_means(groups: Sequence[Scored], values: Iterable[Iterable[float | None]]) -> dict[str, float]:
+    """The mean of each group's values, by a digest of its prompt."""
+    pairs = zip(groups, map(_scored, values), strict=True)
+    return {_digest(scored): fmean(numbers) for scored, numbers in pairs if numbers}
 
 
 def _digest(scored: Scored) -> str:
@@ -101,7 +100,7 @@ def _pass_rates(groups: Sequence[Scored], config: Config) -> dict[str, float]:
     return scores
 
 
-def reward_change(before: dict[str, float], after: dict[str, float]) -> dict[str, float]:
+def change(name: str, before: dict[str, float], after: dict[str, float]) -> dict[str, float]:
     """The mean change over the prompts that both evaluations scored."""
-    changes = [after[prompt] - reward for prompt, reward in before.items() if prompt in after]
-    return _with_interval("reward_change", fmean(changes), bootstrap_interval(changes)) if changes else {}
+    changes = [after[prompt] - value for prompt, value in before.items() if prompt in after]
+    return _with_interval(name, fmean(changes), bootstrap_interval(changes)) if changes else {}

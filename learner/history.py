@@ -14,7 +14,7 @@ Line = dict[str, float]
 
 KEPT = 20
 _AVERAGED = 10
-_TRAINING = re.compile(r"reward|rewards/.+/mean|jepo/bound")
+_TRAINING = re.compile(r"reward|rewards/.+/mean|jepo/bound|tools/.+")
 _HELD_OUT = re.compile(r"eval/.+/(reward|pass@1|jepo/bound)")
 
 
@@ -22,7 +22,7 @@ def column(lines: Iterable[Line], key: str) -> list[float]:
     return [line[key] for line in lines if key in line]
 
 
-def reward_keys(lines: Iterable[Line]) -> list[str]:
+def learning_keys(lines: Iterable[Line]) -> list[str]:
     """The metrics of these lines that show whether training works, the total reward first."""
     keys = dict.fromkeys(key for line in lines for key in line if _TRAINING.fullmatch(key))
     return sorted(keys, key=lambda key: key != "reward")
@@ -79,10 +79,15 @@ class History:
         values = column(self.recent, key)[-_AVERAGED:]
         return fmean(values) if values else None
 
+    def step_seconds(self, waited_s: float) -> float | None:
+        """The step in hand counts once it is overdue: a run's first ones find their samples ready."""
+        times = column(self.recent, "step_time")[-_AVERAGED:]
+        return max(fmean(times), fmean([*times, waited_s])) if times else None
+
     def trends(self) -> list[dict[str, Any]]:
         """Whether it is learning: the start against the present. `steps` is how many each figure averages."""
         count, trends = max(1, min(_AVERAGED, len(self.recent) // 4)), []
-        for key in reward_keys([self.latest()]):
+        for key in learning_keys([self.latest()]):
             first, last = column(self.first, key)[:count], column(self.recent, key)[-count:]
             start = fmean(first) if first and len(self.recent) > 1 else None
             trends.append({"metric": key, "first": start, "last": fmean(last), "steps": len(last)})

@@ -60,6 +60,8 @@ class Evaluated(Message):
     metrics: dict[str, float]
     prompt_rewards: dict[str, dict[str, float]]
     """By held-out set and prompt, so that two evaluations can be compared in pairs."""
+    prompt_bounds: dict[str, dict[str, float]] = Field(default_factory=dict)
+    """The same of JEPO's bound."""
     yardstick: str
     """Evaluations with another are forgotten."""
 

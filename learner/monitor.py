@@ -36,6 +36,7 @@ class Monitor:
         self._config = state.ledger.config
         self._planned_steps = self._config.planned_steps(rows)
         self._began = time.monotonic()
+        self._stepped: float | None = None
         self._first_version = state.ledger.version
         self._history = History.read(folder.path / "metrics.jsonl")
         self._training_troubles = training_troubles(self._history, self._config)
@@ -49,6 +50,7 @@ class Monitor:
         """A line of `metrics.jsonl`, once its step is in the journal. The last step may come twice."""
         with self._state.changed:
             self._history.add(metrics)
+            self._stepped = time.monotonic()
             self._training_troubles = training_troubles(self._history, self._config)
 
     def report(self, phase: str = "running", error: str | None = None) -> None:
@@ -81,6 +83,7 @@ class Monitor:
         config, ledger = self._config, self._state.ledger
         return {
             "name": config.run.name,
+            "label": config.run.label,
             "dir": config.run.dir,
             "model": config.model.name,
             "algorithm": config.algorithm.name,
@@ -88,11 +91,15 @@ class Monitor:
             "lease_s": config.run.lease_s,
             "step": ledger.version,
             "steps": self._planned_steps,
-            "step_s": self._history.mean("step_time"),
+            "step_s": self._history.step_seconds(self._waited_s()),
             "evaluating": self._state.evaluation is not None and not self._state.evaluation.finished,
             "trends": self._history.trends(),
             "metrics": self._history.latest(),
         }
+
+    def _waited_s(self) -> float:
+        """How long the step in hand has taken so far."""
+        return time.monotonic() - self._stepped if self._stepped and self._state.next_batch() != [] else 0
 
     def _pipeline(self, running: bool) -> dict[str, Any]:
         ledger, workers = self._state.ledger, self._roster.workers() if running else {}

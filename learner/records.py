@@ -29,6 +29,8 @@ def sample_records(
             "rewards": scored.scores.rewards,
             "advantages": group_advantages,
         }
+        if task.prompt.reference:
+            record["reference"] = task.prompt.reference
         if episodes := episodes_of([scored]):
             record["completions"] = ["\n".join(turn.reply for turn in each.turns) for each in episodes]
             record["episodes"] = [episode_record(episode, tokenizer) for episode in episodes]

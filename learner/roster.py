@@ -91,6 +91,9 @@ class Roster:
                     "a worker fell silent; its work goes to others", worker=name, of=worker.status.role
                 )
             self._lease.write(("HDEL", key, raw_name))
+        for name in seen.keys() - self._seen.keys():
+            if others := len(self.workers(role := seen[name].status.role)):
+                log.info("another worker joined", worker=name, of=role, beside=others)
         self._seen = seen
         self.queues = connection.call(self._queues)
 

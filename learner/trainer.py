@@ -13,7 +13,7 @@ from torch import Tensor
 
 from common.config import Config
 from common.messages import Scored
-from learner.algorithms import Algorithm, StepResult
+from learner.algorithms import Algorithm, HeldOut, StepResult
 from learner.algorithms.priorzero import PriorZero
 from learner.files import new_folder
 from learner.model_info import ModelInfo
@@ -66,8 +66,8 @@ class Trainer:
         return result
 
     @_on_every_rank
-    def held_out_metrics(self, groups: Sequence[Scored]) -> dict[str, float]:
-        return self.algorithm.held_out_metrics(self.policy, groups) if groups else {}
+    def score_held_out(self, groups: Sequence[Scored]) -> HeldOut:
+        return self.algorithm.score_held_out(self.policy, groups)
 
     @_on_every_rank
     def sampler_tensors(self, *, frozen: bool = False) -> Iterable[tuple[str, Tensor]]:

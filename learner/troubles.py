@@ -89,22 +89,42 @@ def _truncated(history: History, config: Config) -> Iterator[Trouble]:
     if share := _mostly(history, key, _MOST | {_SOME_STEPS: 0.85}):
         paid = any(reward.use == "finished" for reward in config.rewards)
         by_reward = "wait for the `finished` reward to teach it" if paid else "add the `finished` reward"
+        brevity = (
+            f"ask for brevity, or {by_reward}" if config.algorithm.trains_on_rewards else "or ask for brevity"
+        )
         by_turn = config.environment and config.environment.max_turn_tokens
         limits = "sampling.max_new_tokens" + (" or environment.max_turn_tokens" if by_turn else "")
         yield Trouble(
             "truncated",
             f"most completions are truncated by {limits} ({share})",
-            f"Raise {limits}, ask for brevity, or {by_reward}. If no completion "
-            "ever ends, check the chat template with `rollstream check`.",
+            f"Raise {limits}, {brevity}. If no completion ever ends, check the chat template with "
+            "`rollstream check`.",
         )
 
 
 def _malformed(history: History, config: Config) -> Iterator[Trouble]:
     if share := _mostly(history, "jepo/malformed_ratio", _MOST):
+        jepo = config.algorithm.jepo
+        ending = "what algorithm.jepo.split looks for" if jepo.split else f"the marker {jepo.marker!r}"
         yield Trouble(
             "malformed",
-            f"most of JEPO's chains are malformed: they are empty, or lack the marker ({share})",
-            "Ask for algorithm.jepo.marker in the prompt, or raise sampling.max_new_tokens.",
+            f"most of JEPO's chains are malformed: they are empty, or lack {ending} ({share})",
+            "Ask for it in the prompt, show an example of it there, or raise sampling.max_new_tokens.",
+        )
+
+
+def _unused_tools(history: History, config: Config) -> Iterator[Trouble]:
+    lines = history.last(_FEW_STEPS)
+    if (
+        config.environment
+        and config.environment.tools
+        and lines
+        and not column(lines, "tools/call_frequency")
+    ):
+        yield Trouble(
+            "unused_tools",
+            f"the model has called no tool in the last {_FEW_STEPS} steps",
+            "Show a worked call in the prompts, or take a model that was trained on tools.",
         )
 
 
@@ -184,6 +204,7 @@ _RULES = (
     _no_signal,
     _truncated,
     _malformed,
+    _unused_tools,
     _entropy_collapse,
     _gap_growing,
     _too_stale,

@@ -9,7 +9,8 @@ from typing import Any
 
 from common.config import Config
 from common.logs import printable
-from learner.history import History, Line, column, reward_keys
+from learner.history import History, Line, column, learning_keys
+from rollstream.run_status import read_folder
 
 _STEPS_AVERAGED = 5
 _HELD_OUT = re.compile(
@@ -34,6 +35,8 @@ def print_results(config: Config) -> None:
     lines += held_out_lines(
         config, {label: evaluation[label] for label in ("before", "after") if label in evaluation}
     )
+    for warning in (read_folder(folder) or {}).get("warnings", []):
+        lines += ["", f"Warning: {warning['text']}. {warning['advice']}"]
     if summary["steps"]:
         adapter = f", and the adapter alone in {folder / 'adapter'}" if config.model.lora else ""
         lines += ["", f"The model is in {folder / 'model'}{adapter}"]
@@ -43,7 +46,7 @@ def print_results(config: Config) -> None:
 def _training_lines(history: History, count: int) -> list[str]:
     first, last = history.first[:count], history.last(count)
     steps = "step" if count == 1 else f"{count} steps"
-    rows = [[_label(key), _mean(first, key), _mean(last, key)] for key in reward_keys(first + last)]
+    rows = [[_label(key), _mean(first, key), _mean(last, key)] for key in learning_keys(first + last)]
     return _table([["Training", f"first {steps}", f"last {steps}"], *rows])
 
 
@@ -70,8 +73,9 @@ def held_out_lines(config: Config, evaluations: dict[str, Line]) -> list[str]:
         lines += _table([[f"Held out: {name} ({latest.get('prompts', 0):.0f} prompts)", *evaluations], *rows])
         for label, scores in zip(evaluations, columns, strict=True):
             lines += [f"  Warning ({label}): {warning}" for warning in _warnings(scores)]
-        if "reward_change" in latest:
-            lines.append(f"  Change in reward, prompt by prompt: {_figure(latest, 'reward_change', '+')}")
+        for key, what in {"reward_change": "reward", "jepo/bound_change": "bound (higher is better)"}.items():
+            if key in latest:
+                lines.append(f"  Change in {what}, prompt by prompt: {_figure(latest, key, '+')}")
     return lines
 
 

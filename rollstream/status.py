@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.table import Table
@@ -63,7 +64,7 @@ def _headline(status: Status) -> Iterator[RenderableType]:
     elif step_s and steps and steps > step:
         parts.append(f"about {duration((steps - step) * step_s)} left")
     state = _text(phase, f"bold {_COLOURS.get(phase, 'red')}")
-    yield Text.assemble(_text(status["name"], "bold"), ": ", state, ", ", ", ".join(parts))
+    yield Text.assemble(_text(status["label"], "bold"), ": ", state, ", ", ", ".join(parts))
     yield _text(f"{status['algorithm']} on {status['model']}, in {status['dir']}", "dim")
     if status["error"]:
         yield _text(status["error"], "red")
@@ -128,9 +129,18 @@ def _sample(folder: Path | None) -> Iterator[RenderableType]:
     prompt = group["prompt"] if isinstance(group["prompt"], str) else group["prompt"][-1].get("content")
     rows: list[list[object]] = [["prompt", _cut(str(prompt))]]
     for index in dict.fromkeys(ranked[:1] + ranked[-1:]):
-        rows.append([f"{group['advantages'][index]:+.2f}", _cut(group["completions"][index])])
+        rows.append([f"{group['advantages'][index]:+.2f}", _cut(_completion(group, index))])
     yield _text(f"A group of step {group['step']}: its highest and lowest advantage", "bold")
     yield _table(["", ""], rows)
+
+
+def _completion(group: dict[str, Any], index: int) -> str:
+    if "episodes" not in group:
+        return str(group["completions"][index])
+    turns = group["episodes"][index]["turns"]
+    return "\n".join(
+        turn["reply"] + (turn["observation"] and f" → [{turn['observation']}]") for turn in turns
+    )
 
 
 def _cut(text: str) -> str:

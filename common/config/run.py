@@ -1,5 +1,6 @@
 """Settings of the run as a whole, and of its sampling."""
 
+from pathlib import Path
 from typing import ClassVar
 
 from pydantic import Field
@@ -32,6 +33,11 @@ class RunConfig(Section):
     """Silence after which the learner counts as dead and another may take over."""
     max_failures: int = Field(16, ge=1)
     """The run stops when this many tasks in a row fail, or one reward fails in this many groups in a row."""
+
+    @property
+    def label(self) -> str:
+        """What people call the run."""
+        return Path(self.dir).name if self.name == DEFAULT_RUN else self.name
 
 
 class SamplingConfig(Section):

@@ -1,5 +1,5 @@
 """The update rules: from scored groups to a gradient."""
 
-from .algorithm import Algorithm, StepResult
+from .algorithm import Algorithm, HeldOut, StepResult
 
-__all__ = ["Algorithm", "StepResult"]
+__all__ = ["Algorithm", "HeldOut", "StepResult"]

@@ -36,6 +36,15 @@ class StepResult:
 
 
 @dataclass(frozen=True)
+class HeldOut:
+    """What only the learner's weights can tell of held-out groups."""
+
+    metrics: dict[str, float]
+    bounds: list[list[float]]
+    """By group: JEPO's bound, if it has one."""
+
+
+@dataclass(frozen=True)
 class _Update:
     loss: float
     grad_norm: float
@@ -71,8 +80,11 @@ class Algorithm:
             metrics[f"logged/{name}" if name in metrics else name] = value
         return finite(metrics)
 
-    def held_out_metrics(self, policy: Trainable, groups: Sequence[Scored]) -> dict[str, float]:
-        return finite(held_out_bound(policy, groups, self._chains)) if self._chains else {}
+    def score_held_out(self, policy: Trainable, groups: Sequence[Scored]) -> HeldOut:
+        if not self._chains:
+            return HeldOut({}, [[] for _ in groups])
+        tables = held_out_bound(policy, groups, self._chains)
+        return HeldOut(finite(jepo_metrics(tables)), [table.get("jepo/bound", []) for table in tables])
 
     def train(
         self, policy: Trainable, batch: Sequence[Scored], version: int, learning_rate: float

@@ -36,8 +36,8 @@ def jepo_groups(
     return [_group(*parts, config, version) for parts in zip(groups, chains, log_probs, strict=True)]
 
 
-def held_out_bound(policy: Trainable, groups: Sequence[Scored], builder: ChainBuilder) -> dict[str, float]:
-    """The multi-sample bound for the chains as they are: greedy ones have no importance weight."""
+def held_out_bound(policy: Trainable, groups: Sequence[Scored], builder: ChainBuilder) -> list[Values]:
+    """Each group's multi-sample bound for the chains as they are: greedy ones have no importance weight."""
     chains = [builder.chains(scored) for scored in groups]
     tables = []
     for group, log_probs in zip(chains, _score(policy, groups, chains, answer_only=True), strict=True):
@@ -48,7 +48,7 @@ def held_out_bound(policy: Trainable, groups: Sequence[Scored], builder: ChainBu
             bound = jepo.multi_sample(likelihoods, torch.zeros_like(likelihoods)).bound
             table |= _bound_values(bound, group[min(valid)])
         tables.append(table)
-    return jepo_metrics(tables)
+    return tables
 
 
 def jepo_metrics(tables: Sequence[Values]) -> dict[str, float]:

@@ -11,7 +11,6 @@ from accelerate import PartialState
 from accelerate.tracking import MLflowTracker, TensorBoardTracker, WandBTracker
 
 from common.config import load_config
-from common.keys import DEFAULT_RUN
 from learner.history import Line
 
 
@@ -23,7 +22,6 @@ class Backend(ABC):
         self.id = known_id
         """The tracker's own name for the run."""
         self._run_dir, self._config = run_dir, load_config(run_dir / "config.yaml")
-        self._label = run_dir.name if self._config.run.name == DEFAULT_RUN else self._config.run.name
         self._start(last_step)
 
     @abstractmethod
@@ -47,7 +45,7 @@ class WeightsAndBiases(Backend):
         self.tracker = WandBTracker(
             os.environ.get("WANDB_PROJECT", self._config.monitoring.project),
             id=self.id,
-            name=os.environ.get("WANDB_NAME", self._label),
+            name=os.environ.get("WANDB_NAME", self._config.run.label),
             resume="allow",
             dir=os.environ.get("WANDB_DIR", self._run_dir / "trackers"),
             # This process is not the one that trains, so what W&B would gather about it is noise.
@@ -71,7 +69,9 @@ class WeightsAndBiases(Backend):
 
 class MLflow(Backend):
     def _start(self, last_step: int) -> None:
-        self.tracker = MLflowTracker(self._config.monitoring.project, run_id=self.id, run_name=self._label)
+        self.tracker = MLflowTracker(
+            self._config.monitoring.project, run_id=self.id, run_name=self._config.run.label
+        )
         self.tracker.start()
         if self.id is None:  # a parameter cannot change, so these are the first settings
             sections = self._config.model_dump(

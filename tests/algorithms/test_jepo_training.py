@@ -292,14 +292,13 @@ def test_the_held_out_bound_of_greedy_chains_is_the_references_log_likelihood():
     row = Row(np.array(encode("<answer>"), np.int32), answer, np.ones(len(answer), bool), 1.0)
     expected = float(policy.score([row])[0].sum())
     groups = [group_of([text], temperature=0) for text in (TEXTS[0], TEXTS[2], "</s>")]
-    found = jepo_algorithm().held_out_metrics(policy, groups)
+    held_out = jepo_algorithm().score_held_out(policy, groups)
+    found = held_out.metrics
     names = ["jepo/bound", "jepo/bound_per_token", "jepo/malformed_ratio", "jepo/no_bound_ratio"]
     assert_near([found[name] for name in names], [expected, expected / len(answer), 2 / 3, 1 / 3])
-    assert (
-        jepo_algorithm().held_out_metrics(policy, [])
-        == make_algorithm().held_out_metrics(policy, groups)
-        == {}
-    )
+    assert [len(bounds) for bounds in held_out.bounds] == [1, 1, 0]
+    assert jepo_algorithm().score_held_out(policy, []).metrics == {}
+    assert make_algorithm().score_held_out(policy, groups).metrics == {}
 
 
 def test_the_chain_term_alone_teaches_the_chain_that_leads_to_the_reference():
@@ -325,9 +324,9 @@ def test_a_reference_of_two_thousand_tokens_trains_a_real_model(tmp_path):
     info = load_model_info(config.model)
     policy, algorithm = Policy(config, info), Algorithm(config, info)
     batch = [group_of(TEXTS[1:], reference="so x = 2; " * 200)]
-    before = algorithm.held_out_metrics(policy, batch)
+    before = algorithm.score_held_out(policy, batch).metrics
     result = algorithm.train(policy, batch, 0, 1e-3)
     assert (result.updates, result.metrics["jepo/reference_tokens"]) == (1, 2010)
     assert result.metrics["jepo/bound"] < -5000  # far below the least probability that a float64 holds
     assert all(map(math.isfinite, result.advantages[0]))
-    assert algorithm.held_out_metrics(policy, batch)["jepo/bound"] > before["jepo/bound"] + 100
+    assert algorithm.score_held_out(policy, batch).metrics["jepo/bound"] > before["jepo/bound"] + 100

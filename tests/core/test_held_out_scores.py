@@ -6,7 +6,7 @@ import pytest
 from common.config import Config
 from common.messages import RewardError
 from learner.algorithms.shaping import shape
-from learner.held_out_scores import held_out_scores, pass_at_k, prompt_rewards, reward_change, wilson_interval
+from learner.held_out_scores import change, held_out_scores, pass_at_k, prompt_means, wilson_interval
 from rollstream.results import held_out_lines
 from tests.support.groups import plain_config, scored, task
 
@@ -25,7 +25,7 @@ def test_wilson_interval():
 def scores_of(rows):
     groups = [scored(task(n, group_size=len(row)), length=row) for n, row in enumerate(rows)]
     return held_out_scores(
-        groups, prompt_rewards(groups, lambda s: s.scores.rewards["length"]), plain_config()
+        groups, prompt_means(groups, [s.scores.rewards["length"] for s in groups]), plain_config()
     )
 
 
@@ -42,8 +42,8 @@ def test_the_interval_is_over_prompts_so_more_copies_of_a_completion_do_not_narr
 
 
 def test_the_change_is_paired_by_prompt():
-    change = reward_change({"a": 0.0, "b": 10.0, "c": 5.0}, {"b": 11.0, "a": 1.0})
-    assert change == {"reward_change": 1.0, "reward_change/low": 1.0, "reward_change/high": 1.0}
+    found = change("reward_change", {"a": 0.0, "b": 10.0, "c": 5.0}, {"b": 11.0, "a": 1.0})
+    assert found == {"reward_change": 1.0, "reward_change/low": 1.0, "reward_change/high": 1.0}
 
 
 @pytest.mark.parametrize(("weight", "reward"), [(0, 0.5), (1, 2)])
@@ -54,7 +54,7 @@ def test_reward_errors_are_reported_and_spoil_nothing_if_the_reward_only_reports
     group = scored(task(0, group_size=2), length=[1.0, 0.0], math=[1.0, None])
     group.scores.errors.append(RewardError(reward="math", completions=[1], traceback="ValueError"))
     total = shape(group, config).total.tolist()
-    rewards = prompt_rewards([group], lambda _: [None if math.isnan(value) else value for value in total])
+    rewards = prompt_means([group], [[None if math.isnan(value) else value for value in total]])
     scores = held_out_scores([group], rewards, config)
     assert (scores["reward"], scores["reward_error_ratio"]) == (reward, 0.5)
     before = {f"eval/test/{key}": value for key, value in scores.items()}

@@ -15,7 +15,8 @@ from rollstream import status
 from tests.support.monitoring import append_lines, undocumented, warnings_of
 
 HERE = Path(__file__).parent
-CONFIG = load_config(HERE.parents[1] / "examples" / "arithmetic" / "config.yaml")
+ARITHMETIC = HERE.parents[1] / "examples" / "arithmetic" / "config.yaml"
+CONFIG = load_config(ARITHMETIC)
 with (HERE / "quick_start.csv").open() as file:
     QUICK_START = [
         {key: float(value) for key, value in row.items() if value} | {"step": int(row["step"])}
@@ -69,6 +70,41 @@ def test_the_quick_start_raises_none():
 def test_each_trouble_in_the_metrics_is_named_in_time(name, changes, since, within, text):
     step, said = raised(spoiled(changes, since))[name]
     assert since <= step < since + within and text in said
+
+
+def troubles_under(lines, *overrides):
+    history = History()
+    for line in lines:
+        history.add(line)
+    config = load_config(ARITHMETIC, overrides)
+    return {trouble.name: trouble for trouble in training_troubles(history, config)}
+
+
+def test_jepo_is_not_advised_to_add_a_reward_and_is_told_its_marker():
+    lines = spoiled({"completions/clipped_ratio": 1, "jepo/malformed_ratio": 1}, 1)
+    assert "`finished`" in troubles_under(lines)["truncated"].advice
+    found = troubles_under(lines, "algorithm.name=jepo", "algorithm.jepo.marker=So:")
+    assert "`finished`" not in found["truncated"].advice and "'So:'" in found["malformed"].text
+
+
+def test_tools_that_are_never_called_are_named():
+    tools = "environment.tools=[tools.py:add]"
+    assert list(troubles_under(QUICK_START, tools)) == ["unused_tools"]
+    assert not undocumented(["unused_tools"], "Warnings")
+    assert troubles_under(spoiled({"tools/call_frequency": 0.1}, 40), tools) == {}
+
+
+def test_an_overdue_step_lengthens_the_time_left():
+    history = History()
+    assert history.step_seconds(5) is None
+    for step in (1, 2, 3):
+        history.add({"step": step, "step_time": 4})
+    assert [history.step_seconds(waited_s) for waited_s in (0, 4, 60)] == [4, 4, 18]
+
+
+def test_the_status_tells_a_tools_result_from_the_models_reply():
+    turns = [{"reply": "call", "observation": "Error"}, {"reply": "18", "observation": ""}]
+    assert status._completion({"episodes": [{"turns": turns}]}, 0) == "call → [Error]\n18"
 
 
 def test_one_bad_step_raises_none():

@@ -217,6 +217,11 @@ def test_jepo_with_no_reward_raises_the_held_out_bound_of_the_reference_column(t
     first, last = metrics[0], metrics[-1]
     assert first["jepo/reference_tokens"] == first["eval/test/jepo/reference_tokens"] == len(" abcabc") + 1
     assert last["eval/test/jepo/bound"] > first["eval/test/jepo/bound"] + 1
+    gain = last["eval/test/jepo/bound"] - first["eval/test/jepo/bound"]
+    assert 0 < last["eval/test/jepo/bound_change/low"] <= last["eval/test/jepo/bound_change"]
+    if first["eval/test/jepo/no_bound_ratio"] == last["eval/test/jepo/no_bound_ratio"] == 0:
+        assert last["eval/test/jepo/bound_change"] == near(gain)
+    assert {group["reference"] for group in groups} == {"abcabc"}
     texts = column(groups, "completions")
     assert first["jepo/malformed_ratio"] == fmean(
         not text.partition(":")[0].strip() or ":" not in text for text in texts

@@ -16,7 +16,7 @@ function showPhase(phase) {
 }
 
 function showHeader({ status, dir }) {
-  const name = status && status.name !== "default" ? status.name : dir.split("/").pop();
+  const name = status?.label ?? dir.split("/").pop();
   const problems = status ? sum(Object.values(status.problem_counts)) : 0;
   fill(byId("name"), name);
   fill(byId("about"), status ? `${status.algorithm.toUpperCase()} on ${status.model}` : dir);
