@@ -22,6 +22,8 @@ def render_for_people(_logger: Any, _level: str, event: Any) -> str:
     fields = dict(event)
     clock, level, role = fields.pop("timestamp", "")[11:19], fields.pop("level", ""), fields.pop("role", "")
     text, details = fields.pop("event", ""), [fields.pop(key, None) for key in ("traceback", "exception")]
+    if text == "step" and {"step", "steps"} <= fields.keys():
+        text = f"step {fields.pop('step')}" + (f"/{steps}" if (steps := fields.pop("steps")) else "")
     pairs = [
         f"{key}={f'{value:.4g}' if isinstance(value, float) else value}" for key, value in fields.items()
     ]

@@ -15,7 +15,7 @@ _FEWEST_LOOKS = 3
 _NOTABLE = 0.2
 _TARGET_LOAD = 0.8
 _WAITS: dict[Cause, tuple[str, str]] = {
-    "generator": ("samples", "add generators"),
+    "generator": ("samples", "add generators, on cores or GPUs of their own"),
     "in_flight": (
         "samples",
         "every task in flight is being sampled, so raise algorithm.max_staleness, or add generators to "

@@ -151,5 +151,5 @@ class Dispatcher:
         ]
         waiting = self._state.waiting()  # read again: a group that arrived meanwhile is not lost
         if groups := [waiting[task_id] for task_id in lost if task_id in waiting]:
-            log.info("sending again tasks that Redis does not have", tasks=len(groups))
+            log.info("sending tasks again, as after any restart of Redis", tasks=len(groups))
             self._send(groups)

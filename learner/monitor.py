@@ -59,7 +59,9 @@ class Monitor:
         with self._state.changed:
             if running:
                 self._look(now)
-            troubles = [replace(each, lasting=False) for each in self._pipeline_troubles(now) if running]
+            # The signal that stops the learner has often stopped its workers too.
+            passing = self._pipeline_troubles(now) if running and not self._state.stop_requested else ()
+            troubles = [replace(each, lasting=False) for each in passing]
             troubles += self._training_troubles
             status = {"phase": phase, "error": error, **self._progress(), **self._pipeline(running)}
         troubles += self._trackers.troubles()

@@ -7,7 +7,7 @@ from typing import Any
 import structlog
 
 from common.excerpt import excerpt
-from common.messages import Failure, RewardError
+from common.messages import Failure, RewardError, Task
 
 log = structlog.get_logger()
 
@@ -16,6 +16,10 @@ _KEPT_OF_ONE_NAME = 10
 """So that a frequent error does not push a rare one out."""
 _LONGEST_ERROR = 8000
 _LOG_EVERY_S = 30
+
+
+def _on_row(task: Task, error: str) -> str:
+    return f"On {task.prompt.origin}:\n{error}" if task.prompt.origin else error
 
 
 class Problems:
@@ -33,11 +37,11 @@ class Problems:
         event = f"the {failure.role} set a message aside"
         self._add("set_aside", failure.reason, failure.task_id, failure.error, event)
 
-    def reward_failed(self, task_id: str, error: RewardError) -> None:
-        self._add("reward_errors", error.reward, task_id, error.traceback, "a reward failed")
+    def reward_failed(self, task: Task, error: RewardError) -> None:
+        self._add("reward_errors", error.reward, task.id, _on_row(task, error.traceback), "a reward failed")
 
-    def episode_failed(self, task_id: str, error: str) -> None:
-        self._add("episode_errors", "environment", task_id, error, "an episode failed")
+    def episode_failed(self, task: Task, error: str) -> None:
+        self._add("episode_errors", "environment", task.id, _on_row(task, error), "an episode failed")
 
     def _add(self, kind: str, name: str, task_id: str, error: str, event: str) -> None:
         key = f"{kind}/{name}"

@@ -94,7 +94,7 @@ class Receiver:
         self._count_reward_errors(message)
         for episode in episodes_of([message]):
             if episode.error:
-                self._problems.episode_failed(task.id, episode.error)
+                self._problems.episode_failed(task, episode.error)
         if evaluation:
             evaluation.receive(message)
             return []
@@ -146,7 +146,7 @@ class Receiver:
         streaks = self._reward_errors_in_a_row
         self._reward_errors_in_a_row = Counter({name: streaks[name] + 1 for name in errors})
         for name, error in errors.items():
-            self._problems.reward_failed(scored.group.task.id, error)
+            self._problems.reward_failed(scored.group.task, error)
             if self._reward_errors_in_a_row[name] >= self._config.run.max_failures:
                 raise RunError(
                     f"The reward '{name}' failed in {self._reward_errors_in_a_row[name]} groups in a row "

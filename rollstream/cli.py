@@ -2,13 +2,14 @@
 
 import io
 import os
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from common.errors import RunError, Signalled
+from common.errors import InputError, RunError, Signalled
 from common.keys import DEFAULT_REDIS_URL, DEFAULT_RUN
 from common.logs import configure_logs, printable
 from rollstream.children import print_last_words
@@ -30,7 +31,7 @@ ConfigFile = Annotated[
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as learner.steps=10."),
+    typer.Argument(metavar="KEY=VALUE", help="Settings to change, such as learner.steps=10."),
 ]
 RedisUrl = Annotated[str, typer.Option(envvar="REDIS_URL", help="The Redis that joins the roles.")]
 OptionalRedisUrl = Annotated[
@@ -41,7 +42,7 @@ OptionalRunName = Annotated[str | None, typer.Option("--run", envvar="ROLLSTREAM
 RunDir = Annotated[
     Path | None,
     typer.Argument(
-        metavar="[RUN_DIR]",
+        metavar="RUN_DIR",
         help="A run folder, or the config that names one. Default: the live run on the given Redis, or else "
         "the latest under ./runs.",
     ),
@@ -154,7 +155,7 @@ def export(checkpoint: Path, folder: Annotated[Path, typer.Argument(metavar="DIR
 
 
 @app.command()
-def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")] = Path()) -> None:
     """Write a small project to start from."""
     from rollstream.starter import init
 
@@ -213,6 +214,15 @@ def dashboard(
     serve(find_folder(run_dir, overrides or [], redis_url, name), host, port, allow_host or [])
 
 
+def _refuse_settings_as_options(arguments: list[str]) -> None:
+    """As other trainers take them. None of our options has a dot or an underscore."""
+    for argument in arguments:
+        if option := re.match(r"--[\w-]*[._][\w.-]*", argument):
+            raise InputError(
+                f"{option[0]} is no option. Write a setting as key=value, as in learner.steps=10."
+            )
+
+
 def main() -> None:
     # Libraries' progress bars and advice would break up the log.
     for variable, value in {
@@ -226,6 +236,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack the letters of a row
     configure_logs("command")
     try:
+        _refuse_settings_as_options(sys.argv[1:])
         app(prog_name="rollstream")
     except RunError as error:
         print_last_words(printable(str(error)), "" if isinstance(error, Signalled) else "Error: ")

@@ -27,8 +27,11 @@ def find_status(
         raise InputError(f"The learner of {folder} has not started yet.")
     try:
         return _read_redis(DEFAULT_REDIS_URL, name or DEFAULT_RUN), None
-    except InputError as error:
-        raise InputError(f"Found no run under ./runs, so name a run folder. {error}") from None
+    except InputError:
+        raise InputError(
+            f"Found no run under ./runs, and none live on {DEFAULT_REDIS_URL}. "
+            "Name a run folder, or another Redis with --redis-url."
+        ) from None
 
 
 def find_folder(place: Path | None, overrides: list[str], redis_url: str | None, name: str | None) -> Path:

@@ -87,9 +87,11 @@ def _learning(status: Status) -> Iterator[RenderableType]:
     for trend in status["trends"]:
         before_training = trend.get("at_step") == 0
         figures = (trend["last"], None) if before_training else (trend["first"], trend["last"])
-        rows.append([trend["metric"], *("-" if figure is None else f"{figure:.3f}" for figure in figures)])
+        shown = ["-" if figure is None else f"{figure:.3f}" for figure in figures]
+        basis = f"step {trend['at_step']:.0f}" if "at_step" in trend else f"{trend['steps']}-step means"
+        rows.append([trend["metric"], *shown, basis])
     if rows:
-        yield _table(["Learning", "at first", "latest"], rows)
+        yield _table(["Learning", "at first", "latest", "from"], rows)
 
 
 def _pipeline(status: Status) -> Iterator[RenderableType]:

@@ -90,7 +90,12 @@ class Trl(_ByKeyword):
             "completions": [[{"role": "assistant", "content": s.text}] if chat else s.text for s in samples],
             "completion_ids": [sample.token_ids or [] for sample in samples],
         }
-        return self.invoke(offered, first, result)
+        try:
+            return self.invoke(offered, first, result)
+        except TypeError as error:
+            if not chat and "string indices must be integers" in str(error):
+                error.add_note("Prompts and completions are text here. To get messages, set data.chat=true.")
+            raise
 
     def read(self, returned: Any, samples: list[Sample]) -> list[dict[str, Any]]:
         return read_values(returned, len(samples))

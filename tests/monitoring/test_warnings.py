@@ -6,12 +6,14 @@ from pathlib import Path
 import pytest
 
 from common.config import load_config
+from common.logs import render_for_people
 from common.messages import RewardError
 from learner.bottleneck import Bottleneck, Look, cause_of_wait
 from learner.history import History
 from learner.problems import Problems
 from learner.troubles import training_troubles
 from rollstream import status
+from tests.support.groups import task
 from tests.support.monitoring import append_lines, undocumented, warnings_of
 
 HERE = Path(__file__).parent
@@ -127,7 +129,7 @@ def test_a_score_from_before_training_is_not_shown_as_the_latest():
     history = History()
     history.add({"step": 1, "eval/a/reward": 0.25, "eval/a/step": 0})
     (table,) = status._learning({"trends": history.trends()})
-    assert [str(next(column.cells)) for column in table.columns] == ["eval/a/reward", "0.250", "-"]
+    assert [str(next(column.cells)) for column in table.columns] == ["eval/a/reward", "0.250", "-", "step 0"]
 
 
 NEVER_ENDS = """
@@ -142,6 +144,40 @@ import asyncio
 from actors.generator import Generator
 Generator.run = lambda self: asyncio.Event().wait()
 """
+
+
+STOPS_LONG_AFTER_ITS_WORKERS = """
+from learner.loop import Loop
+run = Loop.run
+def stop(self):
+    self.state.stop_requested = True
+    self.monitor._began -= 3600
+    self.monitor.report()
+    run(self)
+Loop.run = stop
+"""
+
+
+def test_a_learner_that_is_stopping_does_not_ask_for_workers(pipeline):
+    learner = pipeline.learner(sabotage=STOPS_LONG_AFTER_ITS_WORKERS).finish(1)
+    assert "Stopped by a signal" in learner.stderr
+    assert [event for event in learner.events() if "warning" in event] == []
+
+
+def test_an_error_names_its_row():
+    problems, first = Problems(), task(1)
+    row = first.model_copy(update={"prompt": first.prompt.model_copy(update={"origin": "a.csv:7"})})
+    problems.reward_failed(row, RewardError(reward="r", completions=[0], traceback="boom"))
+    problems.episode_failed(row, "boom")
+    assert [problem["error"] for problem in problems.latest] == ["On a.csv:7:\nboom"] * 2
+
+
+@pytest.mark.parametrize(("steps", "shown"), [(20, "step 3/20"), (None, "step 3")])
+def test_a_steps_line_says_where_the_run_is(steps, shown):
+    line = render_for_people(
+        None, "", {"event": "step", "level": "info", "step": 3, "steps": steps, "reward": 0.5}
+    )
+    assert line.strip() == f"{shown} reward=0.5"
 
 
 def test_real_troubles_reach_the_log_and_the_status(pipeline, redis_server):
@@ -213,7 +249,9 @@ def test_the_bottleneck_in_words_and_in_generators(cause, seconds, busy, text, w
 def test_a_frequent_error_leaves_room_for_a_rare_one_and_both_outlive_a_restart():
     problems, resumed = Problems(), Problems()
     for name in ["rare", *["frequent"] * 200]:
-        problems.reward_failed("1", RewardError(reward=name, completions=[0], traceback="x" * 10**5 + "end"))
+        problems.reward_failed(
+            task(1), RewardError(reward=name, completions=[0], traceback="x" * 10**5 + "end")
+        )
     resumed.restore({"problems": problems.latest, "problem_counts": problems.counts})
     assert resumed.counts == {"reward_errors/rare": 1, "reward_errors/frequent": 200}
     assert [problem["name"] for problem in resumed.latest] == ["rare", *["frequent"] * 10]

@@ -131,6 +131,8 @@ def one_message(process):
         (["run", "config.yaml", "evaluation.temperature=0.001"], "must be 0, which is greedy"),
         (["run", "config.yaml", "sampling.temperature=3"], "sampling.temperature"),
         (["learner", "config.yaml", "model.chat_template=absent.jinja"], "cannot read the chat template"),
+        (["run", "config.yaml", "--learner.steps", "3"], "key=value"),
+        (["run", "config.yaml", "--learning_rate=1e-5"], "key=value"),
         (["run", "nothing.yaml"], "nothing.yaml"),
         (["learner", "config.yaml", "data.train=nothing.jsonl"], "nothing.jsonl"),
         (["learner", "config.yaml", "model.name=./nothing"], "no folder"),
