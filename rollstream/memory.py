@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from common.attention_shape import cache_values
 from common.config import Config
 from common.errors import InputError, first_line
 from learner.ledger import Ledger
@@ -46,7 +47,7 @@ def estimate_memory(config: Config, info: ModelInfo, prompt_tokens: int) -> dict
         },
         "generator": {
             "weights": size * weights,
-            "KV cache": completions * sequence * _cache_values(text) * size,
+            "KV cache": completions * sequence * cache_values(text) * size,
             "host copy": size * (frozen + trained),
         },
     }
@@ -68,13 +69,6 @@ def _count_parameters(config: Config, info: ModelInfo) -> tuple[int, int]:
             add_adapter(model, config.model.lora)
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     return sum(p.numel() for p in model.parameters()) - trained, trained
-
-
-def _cache_values(text: Any) -> int:
-    """Keys and values that one token leaves in all layers."""
-    heads = getattr(text, "num_attention_heads", 0)
-    width = getattr(text, "head_dim", None) or text.hidden_size // max(heads, 1)
-    return int(2 * text.num_hidden_layers * (getattr(text, "num_key_value_heads", None) or heads) * width)
 
 
 def _activations(text: Any, config: Config, tokens: int, size: int, device: torch.device) -> int:

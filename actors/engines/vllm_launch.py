@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 import structlog
 
+from common.attention_shape import cache_values
 from common.config.fields import suggestion
 from common.errors import InputError, RunError
 
@@ -166,9 +167,7 @@ def _cpu_cache_bytes(start: EngineStart, capacity: int) -> int:
 
     settings = start.settings
     config = AutoConfig.from_pretrained(start.folder, **settings.config.model.code_options).get_text_config()
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    per_token = 2 * config.num_hidden_layers * heads * size * (4 if settings.dtype == "float32" else 2)
+    per_token = cache_values(config) * (4 if settings.dtype == "float32" else 2)
     prompts = capacity // settings.config.sampling.group_size + 2
     tokens = prompts * settings.context_length + capacity * (
         settings.config.longest_completion + 2 * _CPU_BLOCK

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from common.attention_shape import heads_of
+
 from . import attention
 from .head import Head
 from .packing import MicroBatch
@@ -68,8 +70,8 @@ class Network(nn.Module):
     def flops(self, batch: MicroBatch, *, backward: bool) -> float:
         """The products that a pass needs. Padding, shared tokens and recomputation do not count."""
         config, head = self.text_config, self.model.get_output_embeddings().weight
-        heads = getattr(config, "num_attention_heads", 0)
-        width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
+        heads = heads_of(config)
+        width = heads.queries * heads.size
         attended = sum(batch.attended(window) for window in _windows(config, len(self.layers)))
         frozen, trained = (len(batch.positions) * count for count in self._weights)
         # A backward pass costs one product for the inputs' gradient, and one for a trained weight's.

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.attention_shape import heads_of
 from common.errors import first_line
 from learner.rows import Row
 
@@ -97,9 +98,7 @@ def _check_layers(network: Network, rows: list[Row]) -> None:
 def _check_kernel(network: Network, device: torch.device, dtype: torch.dtype) -> None:
     """The GPU kernel against plain attention, forward and backward, in the model's own head shape."""
     config = network.text_config
-    heads = config.num_attention_heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    shared_heads = getattr(config, "num_key_value_heads", None) or heads
+    heads, shared_heads, size = heads_of(config)
     sequences = [np.array([0] * 150 + [branch] * 40 * branch, dtype=np.int32) for branch in range(1, 5)]
     tree = Tree(sequences)
     random = torch.Generator().manual_seed(0)
