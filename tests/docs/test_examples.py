@@ -20,7 +20,7 @@ def reader(tmp_path, tiny_model, redis_server):
 def test_the_tutorial(reader):
     reader.follow("tutorial.md", "learner.steps=1", "evaluation.max_prompts=8")
     *_, check, run, use = reader.processes
-    assert "train.csv: 548 rows; prompt from 'Story', answer from 'Count'" in check.stdout
+    assert "train.csv: 548 rows; prompt from the template, answer from 'Count'" in check.stdout
     assert "right: 1, 1, 1" in check.stdout
     assert "Warnings" not in check.stdout
     for line in ("Held out: test (8 prompts)", "pass@1", "Change in reward, prompt by prompt"):
