@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from common.config import Config
 from common.messages import Completion, Ending, Episode, Scored, TokenIds, Turn
 
 _SHOWN_ACTIONS = 5
@@ -34,14 +35,16 @@ def episode_fault(completion: Completion, vocabulary: int) -> str | None:
     return None
 
 
-def episode_metrics(groups: Sequence[Scored]) -> dict[str, float]:
+def episode_metrics(groups: Sequence[Scored], config: Config) -> dict[str, float]:
     if not (episodes := episodes_of(groups)):
         return {}
     metrics = {f"episodes/{end}_ratio": fmean(e.ending == end for e in episodes) for end in get_args(Ending)}
     metrics["episodes/mean_turns"] = fmean(len(episode.turns) for episode in episodes)
     turns = [turn for episode in episodes for turn in episode.turns]
-    if calls := sum(turn.tool_calls for turn in turns):
+    calls = sum(turn.tool_calls for turn in turns)
+    if config.environment and config.environment.tools:
         metrics["tools/call_frequency"] = calls / len(episodes)
+    if calls:
         metrics["tools/failure_frequency"] = sum(turn.tool_failures for turn in turns) / calls
     return metrics
 

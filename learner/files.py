@@ -41,7 +41,8 @@ def new_folder(path: Path) -> Iterator[Path]:
         if files := list(partial.rglob("*")):
             for file in [*files, partial]:
                 if file.is_file():  # safetensors ignores the umask, so no other user could load the model
-                    file.chmod(partial.stat().st_mode & 0o666)
+                    with contextlib.suppress(OSError):  # some mounts refuse it
+                        file.chmod(partial.stat().st_mode & 0o666)
                 sync(file)
             replace_folder(partial, path)
     finally:

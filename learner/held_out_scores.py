@@ -65,7 +65,7 @@ def held_out_scores(groups: Sequence[Scored], rewards: dict[str, float], config:
     completions = [completion for scored in groups for completion in scored.group.completions]
     versions = [version for completion in completions for version, _ in completion.spans]
     versions = versions or [groups[0].group.task.version]  # an episode may end before its first turn
-    scores |= episode_metrics(groups) | {"version_min": min(versions), "version_max": max(versions)}
+    scores |= episode_metrics(groups, config) | {"version_min": min(versions), "version_max": max(versions)}
     lengths = completion_metrics(groups)
     scores |= {key: lengths[key] for key in ("completions/mean_length", "completions/clipped_ratio")}
     if any(config.reward_weights.values()):

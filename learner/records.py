@@ -51,7 +51,7 @@ def progress_metrics(ledger: Ledger, batch: Sequence[Scored]) -> dict[str, float
         "ledger/issued": ledger.issued,
         "ledger/trained": ledger.trained + len(batch),
         "num_tokens": ledger.trained_tokens + completion_tokens(batch),
-        **episode_metrics(batch),
+        **episode_metrics(batch, ledger.config),
         **{f"ledger/dropped/{reason}": count for reason, count in ledger.dropped.items()},
     }
 

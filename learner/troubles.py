@@ -114,13 +114,7 @@ def _malformed(history: History, config: Config) -> Iterator[Trouble]:
 
 
 def _unused_tools(history: History, config: Config) -> Iterator[Trouble]:
-    lines = history.last(_FEW_STEPS)
-    if (
-        config.environment
-        and config.environment.tools
-        and lines
-        and not column(lines, "tools/call_frequency")
-    ):
+    if column(history.last(_FEW_STEPS), "tools/call_frequency") == [0] * _FEW_STEPS:
         yield Trouble(
             "unused_tools",
             f"the model has called no tool in the last {_FEW_STEPS} steps",

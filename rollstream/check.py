@@ -128,7 +128,9 @@ def _jepo(config: Config, info: ModelInfo, prompts: list[Prompt]) -> Report:
         "marker": None if jepo.split else jepo.marker,
         "around_reference": jepo.around_reference,
         "reference_tokens": _spread([len(ids) for ids in references]),
-        "marker_is_asked_for": any(jepo.marker in _example(prompt, info)["text"] for prompt in prompts),
+        # A thinking model writes its own tokens, such as </think>, without being asked.
+        "marker_is_known": jepo.marker in tokenizer.get_added_vocab()
+        or any(jepo.marker in _example(prompt, info)["text"] for prompt in prompts),
         "hybrid": jepo.hybrid,
     }
 
@@ -204,7 +206,7 @@ def _warnings(report: Report, surveys: list[Survey]) -> list[str]:
                 f"which flatters its score: {own} is {trained}."
             )
     jepo = report["jepo"]
-    if jepo and jepo["marker"] and report["examples"] and not jepo["marker_is_asked_for"]:
+    if jepo and jepo["marker"] and report["examples"] and not jepo["marker_is_known"]:
         warnings.append(
             f"No prompt tried mentions JEPO's marker {jepo['marker']!r}, so the model may never write it. "
             "Ask for it in data.system_prompt, or change algorithm.jepo.marker."

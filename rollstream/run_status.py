@@ -28,8 +28,9 @@ def find_status(
     try:
         return _read_redis(DEFAULT_REDIS_URL, name or DEFAULT_RUN), None
     except InputError:
+        called = f" called '{name}'" if name else ""
         raise InputError(
-            f"Found no run under ./runs, and none live on {DEFAULT_REDIS_URL}. "
+            f"Found no run{called} under ./runs, and none live on {DEFAULT_REDIS_URL}. "
             "Name a run folder, or another Redis with --redis-url."
         ) from None
 

@@ -64,7 +64,9 @@ def _headline(status: Status) -> Iterator[RenderableType]:
     elif step_s and steps and steps > step:
         parts.append(f"about {duration((steps - step) * step_s)} left")
     state = _text(phase, f"bold {_COLOURS.get(phase, 'red')}")
-    yield Text.assemble(_text(status["label"], "bold"), ": ", state, ", ", ", ".join(parts))
+    yield Text.assemble(
+        _text(status.get("label", status["name"]), "bold"), ": ", state, ", ", ", ".join(parts)
+    )
     yield _text(f"{status['algorithm']} on {status['model']}, in {status['dir']}", "dim")
     if status["error"]:
         yield _text(status["error"], "red")

@@ -94,7 +94,7 @@ class Trl(_ByKeyword):
             return self.invoke(offered, first, result)
         except TypeError as error:
             if not chat and "string indices must be integers" in str(error):
-                error.add_note("Prompts and completions are text here. To get messages, set data.chat=true.")
+                error.add_note(f"{error}: if that is a prompt or completion, set data.chat=true for messages")
             raise
 
     def read(self, returned: Any, samples: list[Sample]) -> list[dict[str, Any]]:

@@ -1,19 +1,22 @@
 """Each warning provoked, and none on the quick start, whose real metrics are in `quick_start.csv`."""
 
 import csv
+import json
 from pathlib import Path
 
 import pytest
 
 from common.config import load_config
 from common.logs import render_for_people
-from common.messages import RewardError
+from common.messages import Episode, Group, RewardError, Scored, Scores, Turn
 from learner.bottleneck import Bottleneck, Look, cause_of_wait
+from learner.episodes import episode_metrics
 from learner.history import History
 from learner.problems import Problems
 from learner.troubles import training_troubles
 from rollstream import status
-from tests.support.groups import task
+from rollstream.results import print_results
+from tests.support.groups import scored, task
 from tests.support.monitoring import append_lines, undocumented, warnings_of
 
 HERE = Path(__file__).parent
@@ -90,10 +93,24 @@ def test_jepo_is_not_advised_to_add_a_reward_and_is_told_its_marker():
 
 
 def test_tools_that_are_never_called_are_named():
-    tools = "environment.tools=[tools.py:add]"
-    assert list(troubles_under(QUICK_START, tools)) == ["unused_tools"]
-    assert not undocumented(["unused_tools"], "Warnings")
-    assert troubles_under(spoiled({"tools/call_frequency": 0.1}, 40), tools) == {}
+    config = load_config(ARITHMETIC, ["environment.tools=[tools.py:add]"])
+    episode = Episode(prompt=[2], observation="", turns=[Turn(reply="4")], ending="done")
+    group = scored(task(1)).group
+    played = [each.model_copy(update={"episode": episode}) for each in group.completions]
+    batch = [Scored(group=Group(task=group.task, completions=played), scores=Scores())]
+    uncalled = episode_metrics(batch, config)
+    assert uncalled["tools/call_frequency"] == 0 and "tools/failure_frequency" not in uncalled
+    assert raised(spoiled(uncalled, 1))["unused_tools"][0] == 5
+    assert raised(spoiled({"tools/call_frequency": 0.1}, 1)) == {}
+
+
+def test_the_results_repeat_a_warning_that_still_holds(tmp_path, capsys):
+    summary = {"steps": 0, "ledger": {"trained": 0, "dropped": {}}, "evaluation": {}}
+    last = {"time": 0, "lease_s": 1, "phase": "finished", "warnings": [{"text": "cut", "advice": "Ask."}]}
+    for name, content in {"summary": summary, "status": last}.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    print_results(load_config(ARITHMETIC, [f"run.dir={tmp_path}"]))
+    assert "Warning: cut. Ask." in capsys.readouterr().out
 
 
 def test_an_overdue_step_lengthens_the_time_left():
@@ -148,11 +165,14 @@ Generator.run = lambda self: asyncio.Event().wait()
 
 STOPS_LONG_AFTER_ITS_WORKERS = """
 from learner.loop import Loop
+from tests.support.waiting import wait_for
 run = Loop.run
 def stop(self):
     self.state.stop_requested = True
     self.monitor._began -= 3600
-    self.monitor.report()
+    for _ in range(2):  # the first report may have begun before
+        before = self.monitor._status
+        wait_for(lambda: self.monitor._status is not before, "the monitor reported")
     run(self)
 Loop.run = stop
 """
@@ -200,6 +220,7 @@ def test_real_troubles_reach_the_log_and_the_status(pipeline, redis_server):
     learner.wait_for(lambda: [worker for worker in pipeline.status()["workers"] if worker["version"] == 0])
     pipeline.reward_worker(), pipeline.generator(sabotage=NEVER_ENDS)
     wait_for("constant_reward", "no_signal", "truncated", "no_prompts", "stuck_generator")
+    assert learner.events("another worker joined")[0]["of"] == "generator"
     shown = pipeline.start("status", "run").finish().stdout
     for part in ("'constant' never varies", "Raise sampling.max_new_tokens", f"pid {stuck.popen.pid} on 0"):
         assert part in shown

@@ -24,7 +24,7 @@ def digest(config):
 def test_a_function_that_wants_messages_is_told_how_to_get_them(tmp_path):
     source = "def reward(completions, **_): return [len(c[0]['content']) for c in completions]"
     (scores,) = score_all(tmp_path, [own(tmp_path, source)], [group_of(["a"], "x", "Q")])
-    assert scores.errors[0].traceback.endswith("set data.chat=true.")
+    assert scores.errors[0].traceback.endswith("set data.chat=true for messages")
 
 
 def test_trl_form_gets_columns_messages_and_the_trainers_hooks(tmp_path):
