@@ -47,7 +47,7 @@ def test_so_is_every_name_in_the_source_that_looks_like_a_metric():
     """Some come only with a rare setting or fault."""
     families = "batch|clip_ratio|completions|correction|jepo|ledger|perf|sample|sampling|weights"
     names = {
-        node.value
+        f"eval/test/{node.value}" if file.name == "evaluator.py" else node.value  # which adds the prefix
         for file in (ROOT / "learner").rglob("*.py")
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.Constant) and re.fullmatch(rf"({families})/[\w/]*[a-z0-9]", str(node.value))
