@@ -180,15 +180,21 @@ class _Sheet:
         for index, value in zip(indices, result.values, strict=True):
             if reward and (problem := _lacking(reward, value, self._gates)):
                 self.errors[label, problem].append(index)
-                continue
-            for part, number in value.items():
-                name = f"{label}/{part}" if part else label
-                if isinstance(number, str | bool):
-                    self.extras[name][index] = number
-                elif number is not None and math.isfinite(number):
-                    self.rewards[name][index] = number
-                elif number is not None:
-                    self.not_finite.add(label)
+            else:
+                self._enter_value(label, index, value)
+        self._enter_logged(label, indices, result)
+
+    def _enter_value(self, label: str, index: int, value: dict[str, Any]) -> None:
+        for part, number in value.items():
+            name = f"{label}/{part}" if part else label
+            if isinstance(number, str | bool):
+                self.extras[name][index] = number
+            elif number is not None and math.isfinite(number):
+                self.rewards[name][index] = number
+            elif number is not None:
+                self.not_finite.add(label)
+
+    def _enter_logged(self, label: str, indices: list[int], result: Result) -> None:
         for name, numbers in result.metrics.items():
             self.metrics[name] += numbers
         for name, values in result.extras.items():
