@@ -36,7 +36,9 @@ def yardstick(config: Config, prompts: dict[str, list[Prompt]]) -> str:
         config.environment.model_dump(include={"args", "max_turns", "max_turn_tokens"}),
     )
     sampling = {name: _sampling(config, name) for name in prompts}
-    settings = config.reward_weights, rewards, correct, episodes, sampling
+    jepo = config.algorithm.jepo
+    chains = jepo.marker, Path(jepo.split or "").name, jepo.around_reference, jepo.missing_marker
+    settings = config.reward_weights, rewards, correct, episodes, sampling, chains
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
     for name in sorted(prompts):
         for prompt in prompts[name]:

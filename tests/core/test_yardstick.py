@@ -36,6 +36,25 @@ def test_what_changes_a_score_ends_the_comparison(tmp_path, change):
     assert yardstick(changed, {}) != yardstick(config_in(tmp_path), {})
 
 
+@pytest.mark.parametrize(
+    ("change", "comparable"),
+    [
+        ("marker=Answer", False),
+        ("split={folder}/one.py:cut", False),
+        ("before_reference=is", False),
+        ("after_reference=.", False),
+        ("missing_marker=leave_out", False),
+        ("supervised_weight=1", True),
+        ("bound=single_sample", True),  # the held-out bound is always the multi-sample one
+    ],
+)
+def test_jepos_bounds_are_compared_only_over_the_same_tokens(tmp_path, change, comparable):
+    (tmp_path / "one.py").touch()
+    values = {"model": "tiny", "data": {"submitted": True}, "algorithm": {"name": "jepo"}}
+    changed = build_config(values, tmp_path, [f"algorithm.jepo.{change.format(folder=tmp_path)}"])
+    assert (yardstick(changed, {}) == yardstick(build_config(values, tmp_path, []), {})) == comparable
+
+
 def test_files_may_move_and_training_may_change(tmp_path):
     moved = config_in(tmp_path / "moved", "learner.learning_rate=0.1")
     assert yardstick(moved, {}) == yardstick(config_in(tmp_path), {})
