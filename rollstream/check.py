@@ -124,13 +124,15 @@ def _held_out(
 def _jepo(config: Config, info: ModelInfo, prompts: list[Prompt]) -> Report:
     jepo, tokenizer = config.algorithm.jepo, info.tokenizer
     references = [tokenizer.encode(p.reference, add_special_tokens=False, verbose=False) for p in prompts]
+    marker = jepo.marker.strip()
     return {
         "marker": None if jepo.split else jepo.marker,
         "around_reference": jepo.around_reference,
         "reference_tokens": _spread([len(ids) for ids in references]),
-        # A thinking model writes its own tokens, such as </think>, without being asked.
-        "marker_is_known": jepo.marker in tokenizer.get_added_vocab()
-        or any(jepo.marker in _example(prompt, info)["text"] for prompt in prompts),
+        # Without being asked, a model writes a lone sign such as =, and its own tokens such as </think>.
+        "marker_is_known": len(marker) == 1
+        or marker in tokenizer.get_added_vocab()
+        or any(marker in _example(prompt, info)["text"] for prompt in prompts),
         "hybrid": jepo.hybrid,
     }
 

@@ -81,6 +81,7 @@ def test_the_example_passes_check(project, model, name):
     overrides += [f"model.name={model}", *local_data(config.data, project.folder)]
     report = json.loads(project.start("check", file, *overrides, "--json").finish().stdout)
     assert report["examples"] and report["skipped"] == {}
+    assert not report["jepo"] or report["jepo"]["marker_is_known"]
     assert [found["prompts"] > 0 for found in report["held_out"].values()] == [True] * len(config.data.eval)
     if "math" in report["rewards"]:
         assert report["rewards"]["math"]["mean"] is not None, "it finds the reference answer"
