@@ -57,7 +57,11 @@ def _named_folder(place: Path, overrides: list[str], name: str | None) -> Path:
 
 def _latest_folder(name: str | None) -> Path | None:
     found = {path: read_folder(path) for path in [Path.cwd(), *Path.cwd().glob("runs/*/")]}
-    times = {path: each["time"] for path, each in found.items() if each and name in (None, each["name"])}
+    times = {
+        path: each["time"]
+        for path, each in found.items()
+        if each and name in (None, each["name"], each["label"])
+    }
     return max(times, key=times.__getitem__, default=None)
 
 

@@ -64,10 +64,9 @@ def _headline(status: Status) -> Iterator[RenderableType]:
     elif step_s and steps and steps > step:
         parts.append(f"about {duration((steps - step) * step_s)} left")
     state = _text(phase, f"bold {_COLOURS.get(phase, 'red')}")
-    yield Text.assemble(
-        _text(status.get("label", status["name"]), "bold"), ": ", state, ", ", ", ".join(parts)
-    )
-    yield _text(f"{status['algorithm']} on {status['model']}, in {status['dir']}", "dim")
+    yield Text.assemble(_text(status["label"], "bold"), ": ", state, ", ", ", ".join(parts))
+    where = f"in {status['dir']}, with run.name '{status['name']}'"  # which a worker's --run must match
+    yield _text(f"{status['algorithm']} on {status['model']}, {where}", "dim")
     if status["error"]:
         yield _text(status["error"], "red")
 

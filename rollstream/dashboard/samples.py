@@ -78,6 +78,7 @@ def one_group(folder: Path, step: int, task_id: str, wanted: Filter) -> Group | 
             return group | {
                 "prompt": _messages(group),
                 "answer": None if group["answer"] is None else _shown(group["answer"]),
+                "reference": _all_shown(group.get("reference")),
                 "completions": list(map(_shown, group["completions"])),
                 "extras": extras,
                 "episodes": _all_shown(group.get("episodes")),

@@ -69,6 +69,7 @@ def group(step, prompt, completions, rewards):
         "task_id": str(step),
         "prompt": prompt,
         "answer": 10**30 + 1,
+        "reference": "proof \ud800",
         "completions": completions,
         "rewards": {"r": rewards},
         "advantages": [step, -step],
@@ -99,6 +100,7 @@ def test_samples_are_filtered_across_the_rotation(tmp_path, wanted, steps):
     assert [each["step"] for each in found["groups"]] == steps and found["more"] == ("limit" in wanted)
     opened = one_group(tmp_path, 1, "1", Filter())
     assert opened["answer"] == str(10**30 + 1) and opened["completions"][1] == r"wrong \ud800"
+    assert opened["reference"] == r"proof \ud800"
 
 
 def test_the_server_is_read_only_on_loopback_and_refuses_other_sites_names(project):
@@ -149,9 +151,10 @@ def test_without_a_folder_the_latest_run_is_taken(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, time in {"old": 1, "new": 2}.items():
         (tmp_path / "runs" / name).mkdir(parents=True)
-        status = {"name": name, "time": time, "phase": "finished", "lease_s": 15}
+        status = {"name": name, "label": f"{name}-label", "time": time, "phase": "finished", "lease_s": 15}
         (tmp_path / "runs" / name / "status.json").write_text(json.dumps(status))
     assert [find_folder(None, [], None, name).name for name in (None, "old")] == ["new", "old"]
+    assert find_folder(None, [], None, "old-label").name == "old", "what `status` calls it"
     with pytest.raises(InputError, match="not a run folder"):
         find_folder(tmp_path, [], None, None)
 
