@@ -125,7 +125,8 @@ def _check_vision_tower(folder: Path) -> None:
     if has_tower and not importlib.util.find_spec("torchvision"):
         raise InputError(
             "generator.engine: vLLM needs torchvision for a model with a vision tower, even to sample text; "
-            "install a build of it that fits this torch, or set generator.engine=transformers"
+            "install a build of it that fits this torch or, unless the model has linear attention, "
+            "set generator.engine=transformers"
         )
 
 
