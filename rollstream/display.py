@@ -63,11 +63,9 @@ class Display:
 
     def _advance(self, event: dict[str, Any]) -> None:
         if not self._progress.tasks[0].visible:  # steps before a resume say nothing about speed
-            self._progress.reset(self._bar, completed=event["step"], visible=True)
+            self._progress.reset(self._bar, completed=event["step"], total=event["steps"], visible=True)
         figures = [f"{name} {event[name]:.3g}" for name in ("reward", "bound", "staleness") if name in event]
-        self._progress.update(
-            self._bar, completed=event["step"], total=event["steps"], description="  ".join(figures)
-        )
+        self._progress.update(self._bar, completed=event["step"], description="  ".join(figures))
 
     def _print(self, line: str) -> None:
         with _terminal_may_be_gone():
