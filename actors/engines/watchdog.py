@@ -13,8 +13,11 @@ T = TypeVar("T")
 
 
 class Watchdog:
-    def __init__(self, engine: str, has_died: Callable[[], bool] = lambda: False) -> None:
-        self._engine, self._has_died = engine, has_died
+    def __init__(
+        self, engine: str, has_died: Callable[[], bool] = lambda: False, tokens: Callable[[], int] = lambda: 0
+    ) -> None:
+        """An engine shows progress by calling `note_progress`, or by a change in what `tokens` returns."""
+        self._engine, self._has_died, self._tokens = engine, has_died, tokens
         self._progress = 0
         self._failure: str | None = None
 
@@ -36,10 +39,11 @@ class Watchdog:
     async def wait(self, work: asyncio.Future[T]) -> T:
         """The work's result, or `RunError` once the engine is lost."""
         # Seconds are counted, not read off the clock, so that a suspended machine is no hang.
-        silent_s, seen = 0, self._progress
+        silent_s, seen = 0, (self._progress, self._tokens())
         self.check()
         while not (await asyncio.wait([work], timeout=1))[0]:
-            silent_s, seen = (silent_s + 1 if seen == self._progress else 0), self._progress
+            now = (self._progress, self._tokens())
+            silent_s, seen = (silent_s + 1 if now == seen else 0), now
             if silent_s >= HUNG_AFTER_S:
                 self.fail(f"{self._engine} hangs: it has given nothing for {HUNG_AFTER_S} s")
             self.check()

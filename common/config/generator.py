@@ -15,7 +15,7 @@ _REFUSED_VLLM_OPTIONS = {
     ),
     "the learner sends the model; set it under `model`": (
         "model model_weights tokenizer hf_* *revision dtype trust_remote_code load_format config_format "
-        "ignore_patterns runner convert *lora*"
+        "model_loader_extra_config ignore_patterns runner convert *lora*"
     ),
     "each generator gets a seed of its own from run.seed": "seed",
     "it follows from data.max_prompt_tokens and sampling.max_new_tokens": "max_model_len",
@@ -29,7 +29,7 @@ _REFUSED_VLLM_OPTIONS = {
 
 class GeneratorConfig(Section):
     engine: Literal["auto", "vllm", "transformers"] = "auto"
-    """`auto` takes vLLM where it is installed."""
+    """`auto` takes vLLM where it is installed and can run the model."""
     replicas: int = Field(1, ge=0)
     """Generators that `rollstream run` starts."""
     max_completions: int | None = Field(None, ge=1)

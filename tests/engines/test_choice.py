@@ -9,11 +9,12 @@ import pytest
 from pydantic import ValidationError
 from structlog.testing import capture_logs
 
-from actors.engines import start_engine, vllm_engine
-from actors.engines.vllm_launch import check_version, engine_arguments
+from actors.engines import start_engine
+from actors.engines.vllm import engine as vllm_engine
+from actors.engines.vllm.installation import check_version
 from common.config.generator import GeneratorConfig
 from common.errors import InputError
-from tests.support.engines import CONTEXT, engine_start
+from tests.support.engines import engine_start
 from tests.support.models import make_model_with_vision_tower
 
 
@@ -43,9 +44,8 @@ def test_asking_for_an_absent_vllm_says_how_to_get_it(tiny_model, without_vllm):
         asyncio.run(start_engine(engine_start(tiny_model, engine="vllm")))
 
 
-def test_a_vision_tower_is_left_out_of_vllm_which_still_needs_torchvision(tmp_path, monkeypatch):
+def test_vllm_needs_torchvision_for_a_vision_tower(tmp_path, monkeypatch):
     start = engine_start(make_model_with_vision_tower(tmp_path))
-    assert engine_arguments(start, "cuda", 8)["language_model_only"] is True
     monkeypatch.setitem(sys.modules, "torchvision", None)
     with pytest.raises(InputError, match="needs torchvision"):
         asyncio.run(vllm_engine.start_engine(start))
@@ -81,29 +81,3 @@ def test_an_old_vllm_is_refused_and_a_new_one_warned_of():
 def test_options_that_would_falsify_a_run_are_refused_with_a_reason(key):
     with pytest.raises(ValidationError, match=f"'{key}' is not supported: \\w"):
         GeneratorConfig(vllm={key: 1})
-
-
-def test_other_options_pass_through_and_beat_the_defaults(tiny_model):
-    options = {"tensor_parallel_size": 2, "enforce_eager": False, "block_size": 64}
-    start = engine_start(tiny_model, vllm=options, options={"trust_remote_code": True})
-    arguments = engine_arguments(start, "cpu", 8)
-    assert arguments.items() >= {**options, "trust_remote_code": True, "max_model_len": CONTEXT}.items()
-
-
-def test_a_shared_gpu_limits_vllms_memory(tiny_model, monkeypatch):
-    monkeypatch.delenv("ROLLSTREAM_GPU_SHARE", raising=False)
-    assert engine_arguments(engine_start(tiny_model), "cuda", 8)["gpu_memory_utilization"] == 0.9
-    monkeypatch.setenv("ROLLSTREAM_GPU_SHARE", "0.3")
-    assert engine_arguments(engine_start(tiny_model), "cuda", 8)["gpu_memory_utilization"] == 0.3
-    monkeypatch.setenv("ROLLSTREAM_GPU_SHARE", "")  # as an empty line in Compose's .env leaves it
-    assert engine_arguments(engine_start(tiny_model), "cuda", 8)["gpu_memory_utilization"] == 0.9
-    monkeypatch.setenv("ROLLSTREAM_GPU_SHARE", "30%")
-    with pytest.raises(InputError, match="ROLLSTREAM_GPU_SHARE"):
-        engine_arguments(engine_start(tiny_model), "cuda", 8)
-
-
-def test_vllm_is_left_to_compile_on_a_gpu_and_is_eager_on_a_cpu(tiny_model):
-    start = engine_start(tiny_model)
-    turning_it_off = {"enforce_eager", "compilation_config", "optimization_level"}
-    assert not turning_it_off & engine_arguments(start, "cuda", 8).keys()
-    assert engine_arguments(start, "cpu", 8)["enforce_eager"] is True

@@ -1,14 +1,21 @@
 import asyncio
 import contextlib
+import itertools
 import multiprocessing
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
-from actors.engines import start_engine, vllm_engine, watchdog
+from actors.engines import WEIGHTS_FILE, start_engine, watchdog
+from actors.engines.vllm.arguments import engine_arguments, read_card
+from actors.engines.vllm.engine import VllmEngine
+from actors.engines.vllm.installation import import_vllm
 from common.errors import InputError, RunError
 from tests.support.engines import Bench, engine_start, prompt_of
 from tests.support.waiting import wait_for
@@ -42,6 +49,50 @@ def test_the_engine_has_the_generators_seed(shared_bench):
     assert shared_bench.engine._llm.model_config.seed == 7
 
 
+def test_two_starts_from_different_folders_share_a_compile_cache(tiny_model, tmp_path, monkeypatch):
+    import_vllm()
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    def cache_key(folder, seed):
+        start = engine_start(folder, seed=seed, vllm={"enforce_eager": False})
+        arguments = engine_arguments(start, folder / WEIGHTS_FILE, None)
+        with mock.patch.dict(os.environ):  # vLLM's CPU build writes to it
+            config = AsyncEngineArgs(**arguments).create_engine_config()
+        return config.compile_factors() if hasattr(config, "compile_factors") else config.compute_hash()
+
+    monkeypatch.setattr("actors.engines.vllm.arguments._cache_root", lambda: tmp_path / "cache")
+    assert cache_key(tiny_model, 0) == cache_key(shutil.copytree(tiny_model, tmp_path / "copy"), 1)
+
+
+def test_vllm_tells_the_size_of_a_step_and_of_the_device():
+    import_vllm()
+    card = read_card()
+    assert card.batched_tokens > 2048 and card.memory > 2**30
+
+
+def test_a_long_completion_is_no_hang_although_vllm_returns_only_its_end(shared_bench):
+    engine = shared_bench.engine
+
+    async def counts():
+        task, seen = asyncio.ensure_future(engine.sample(prompt_of(5), 8, 250, 1.0)), set()
+        while not task.done():
+            seen.add(engine._watchdog._tokens())
+            await asyncio.wait([task], timeout=0.001)
+        return seen
+
+    assert len(shared_bench.run(counts())) > 2
+
+
+def test_tokens_that_go_on_coming_keep_the_watchdog_quiet(monkeypatch):
+    monkeypatch.setattr(watchdog, "HUNG_AFTER_S", 1)
+
+    async def wait(tokens):
+        work = asyncio.ensure_future(asyncio.sleep(1.5, "done"))
+        return await watchdog.Watchdog("it", tokens=tokens).wait(work)
+
+    assert asyncio.run(wait(itertools.count().__next__)) == "done"
+
+
 def test_a_temperature_that_vllm_would_change_is_refused(shared_bench):
     with pytest.raises(ValueError, match="temperature"):
         shared_bench.sample(prompt_of(5), temperature=0.001)
@@ -52,7 +103,7 @@ def test_a_hang_a_half_loaded_model_and_a_death_are_each_fatal(shared_bench, mon
     bench = shared_bench
 
     def new_front():
-        bench.engine = vllm_engine.VllmEngine(bench.start, bench.engine._process)
+        bench.engine = VllmEngine(bench.start, bench.engine._process, bench.engine._weights)
 
     with monkeypatch.context() as patch:
         patch.setattr(watchdog, "HUNG_AFTER_S", 2)
@@ -62,7 +113,7 @@ def test_a_hang_a_half_loaded_model_and_a_death_are_each_fatal(shared_bench, mon
         core().resume()
 
     new_front()
-    bench.engine._read_layout = lambda: bench.engine._layout  # lets the damage reach the worker
+    monkeypatch.setattr(bench.engine._weights, "prepare", lambda: None)  # lets the damage reach the worker
 
     async def failed_load():
         task = await bench.running(prompt_of(5))

@@ -7,26 +7,49 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from common.config.fields import LOWEST_TEMPERATURE
 from common.errors import RunError
 from common.messages import Completion, TokenIds
 
-from .drafts import Draft, check_endings, scored, token_limit
-from .interface import WEIGHTS_FILE, Engine, EngineStart
-from .vllm_launch import VllmProcess
-from .watchdog import Watchdog
+from ..drafts import Draft, check_endings, scored, token_limit
+from ..interface import Engine, EngineStart
+from ..watchdog import Watchdog
+from .arguments import engine_arguments, read_card
+from .process import VllmProcess
+from .support import check_model, read_config
+from .weights import Adapter, MergedAdapter, Weights, choose_weights
 
 T = TypeVar("T")
 
 
 async def start_engine(start: EngineStart) -> Engine:
-    process = VllmProcess()
+    device = await asyncio.to_thread(lambda: check_model(read_config(start), start.settings.dtype))
+    weights = await asyncio.to_thread(choose_weights, start)
     try:
-        await process.launch(start)
+        return await _start(start, device, weights)
+    except RunError as error:
+        if not isinstance(weights, Adapter):
+            raise
+        reason = str(error)
+    # Only a start shows whether vLLM's layers take this adapter.
+    return await _start(start, device, await asyncio.to_thread(MergedAdapter, start, reason))
+
+
+async def _start(start: EngineStart, device: str, weights: Weights) -> Engine:
+    card = None if device == "cpu" else await asyncio.to_thread(read_card)
+    arguments = await asyncio.to_thread(engine_arguments, start, weights.model_file, card)
+    process = VllmProcess(device, arguments | weights.arguments)
+    try:
+        await process.launch()
+        if isinstance(weights, Adapter):
+            try:
+                await weights.load(process.llm)
+            except Exception as error:  # a worker's errors arrive without their type
+                raise RunError(f"cannot load the adapter: {error}") from error
         await process.llm.update_weight_version(str(start.version))
-        return VllmEngine(start, process)
+        return VllmEngine(start, process, weights)
     except BaseException:
         process.end()
         raise
@@ -37,7 +60,8 @@ class _Stream:
     """One completion on its way through vLLM."""
 
     request_id: str | None = None
-    has_tokens: bool = False
+    internal_id: str | None = None
+    """The id that vLLM makes of `request_id`."""
     start_again: bool = False
     interrupted: bool = False
     finished: bool = False
@@ -46,19 +70,17 @@ class _Stream:
 class VllmEngine:
     name = "vllm"
 
-    def __init__(self, start: EngineStart, process: VllmProcess) -> None:
-        self.device, self.capacity = process.device, process.capacity
-        self._process, self._llm = process, process.llm
+    def __init__(self, start: EngineStart, process: VllmProcess, weights: Weights) -> None:
+        self.device, self.capacity = process.device, process.arguments["max_num_seqs"]
+        self._process, self._llm, self._weights = process, process.llm, weights
         self._settings = start.settings
         self._vocabulary = self._llm.model_config.get_vocab_size()
         self._swaps = 0  # the cache's salt, since versions repeat after a learner's restart
-        self._weights = start.folder / WEIGHTS_FILE
-        self._layout = self._read_layout()
         self._ids = itertools.count()
         self._streams: set[_Stream] = set()
         # Held to submit and to swap, so a request's cache salt names the weights loaded at that moment.
         self._gate = asyncio.Lock()
-        self._watchdog = Watchdog("vLLM", lambda: process.llm.errored)
+        self._watchdog = Watchdog("vLLM", lambda: process.llm.errored, self._open_tokens)
 
     @property
     def finished(self) -> int:
@@ -84,9 +106,7 @@ class VllmEngine:
 
     async def swap(self, version: int) -> float:
         try:
-            # vLLM only warns of a missing tensor, and fills part of a missing layer with rubbish.
-            if changed := self._read_layout() ^ self._layout:
-                raise ValueError(f"the tensor {min(changed)[0]} is missing, new or of another shape")
+            await asyncio.to_thread(self._weights.prepare)
         except (OSError, ValueError, SafetensorError) as error:
             raise RunError(f"cannot load the weights of version {version}: {error}") from error
         # Shielded, because half a swap would leave the engine paused.
@@ -125,15 +145,15 @@ class VllmEngine:
                 self._watchdog.check()
                 if stream.interrupted:
                     return None
-                stream.request_id, stream.has_tokens, stream.start_again = str(next(self._ids)), False, False
+                stream.request_id, stream.start_again = str(next(self._ids)), False
                 outputs = await self._llm.add_request(
                     stream.request_id,
                     tokens_input(prompt, cache_salt=f"swap-{self._swaps}"),
                     parameters.clone(),
+                    lora_request=self._weights.lora_request,
                 )
-            while not (output := await outputs.get()).finished:
-                stream.has_tokens = True
-                self._watchdog.note_progress()
+                stream.internal_id = outputs.request_id
+            output = await outputs.get()
             self._watchdog.note_progress()
             stream.request_id = None
             if not stream.start_again:
@@ -150,11 +170,11 @@ class VllmEngine:
             try:
                 await self._llm.pause_generation(mode="keep", clear_cache=recompute)
                 began = time.monotonic()  # until now it was finishing a token
-                await self._llm.collective_rpc("load_rollstream_weights", args=(str(self._weights),))
+                await self._weights.load(self._llm)
                 await self._llm.update_weight_version(str(version))
                 self._swaps += 1
                 # A request with no token yet would begin on the old salt's cache, under the new label.
-                unstarted = [stream for stream in self._streams if not stream.has_tokens]
+                unstarted = [stream for stream in self._streams if self._tokens_of(stream) == 0]
                 for stream in unstarted:
                     stream.start_again = True
                 await self._abort(unstarted)
@@ -181,10 +201,13 @@ class VllmEngine:
             for task in tasks:
                 task.cancel()
 
-    def _read_layout(self) -> set[tuple[str, tuple[int, ...]]]:
-        with safe_open(self._weights, "pt") as file:
-            names = file.keys()
-            return {(name, tuple(file.get_slice(name).get_shape())) for name in names}
+    def _tokens_of(self, stream: _Stream) -> int | None:
+        """The tokens that an open request has so far. vLLM hands them over only when it ends."""
+        state = self._llm.output_processor.request_states.get(stream.internal_id)
+        return state and state.detokenizer.num_output_tokens()
+
+    def _open_tokens(self) -> int:
+        return sum(self._tokens_of(stream) or 0 for stream in self._streams)
 
 
 def _parameters(limit: int, temperature: float, stop_ids: list[int], **others: Any) -> Any:
@@ -205,7 +228,9 @@ def _parameters(limit: int, temperature: float, stop_ids: list[int], **others: A
         stop_token_ids=list(stop_ids),
         logprobs=0,
         detokenize=False,
-        output_kind=RequestOutputKind.CUMULATIVE,
+        # An output for each token, and a dict for each log-prob, would cost this process more than all else.
+        output_kind=RequestOutputKind.FINAL_ONLY,
+        flat_logprobs=True,
         **others,
     )
 
@@ -213,8 +238,7 @@ def _parameters(limit: int, temperature: float, stop_ids: list[int], **others: A
 def _scored(ending: TokenIds, request: Any) -> Completion:
     if not (versions := _draft(request).versions):
         return Completion.unbegun()
-    steps = zip(ending.tolist(), list(request.prompt_logprobs)[-len(ending) :], strict=True)
-    return scored(ending, [step[token].logprob for token, step in steps], versions[0])
+    return scored(ending, _log_probs(request.prompt_logprobs, ending.tolist()), versions[0])
 
 
 def _draft(request: Any) -> Draft:
@@ -222,6 +246,14 @@ def _draft(request: Any) -> Draft:
         return Draft()
     output = request.outputs[0]
     token_ids = list(output.token_ids)
-    log_probs = [step[token].logprob for token, step in zip(token_ids, output.logprobs or [], strict=True)]
+    log_probs = _log_probs(output.logprobs, token_ids)
     spans = output.weight_versions or []
     return Draft(token_ids, log_probs, [int(s.version) for s in spans for _ in range(s.start, s.end)])
+
+
+def _log_probs(flat: Any, last_tokens: list[int]) -> list[float]:
+    """The last entries of vLLM's `FlatLogprobs`, which must be those of these tokens."""
+    first = len(flat.token_ids) - len(last_tokens)
+    if list(flat.token_ids[first:]) != last_tokens:
+        raise ValueError("vLLM gave log-probs that are not those of the tokens")
+    return list(flat.logprobs[first:])

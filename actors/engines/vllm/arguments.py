@@ -1,0 +1,120 @@
+"""vLLM's engine arguments."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...gpu_claim import memory_share
+from ..interface import EngineStart
+from .cache_size import CPU_BLOCK, cpu_cache_bytes, gpu_cache_bytes
+
+LOAD_FORMAT = "rollstream"
+"""The name of the loader in `worker.py`."""
+
+_CPU_COMPLETIONS, _GPU_COMPLETIONS = 128, 256
+
+
+class Card(NamedTuple):
+    """What vLLM knows of the GPU before it starts."""
+
+    memory: int | None
+    """Bytes, or None where the driver does not tell, as with MIG or unified memory."""
+    batched_tokens: int
+    """Tokens per step, as vLLM chooses them for offline work on this card."""
+
+
+def read_card() -> Card:
+    """It asks NVML, so this process gets no CUDA context."""
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.platforms import current_platform
+    from vllm.usage.usage_lib import UsageContext
+
+    batched_tokens = EngineArgs.get_batch_defaults(1)[0][UsageContext.LLM_CLASS]
+    try:
+        return Card(current_platform.get_device_total_memory(), batched_tokens)
+    except Exception:  # each vendor's library has its own errors
+        return Card(None, batched_tokens)
+
+
+def engine_arguments(start: EngineStart, weights_file: Path, card: Card | None) -> dict[str, Any]:
+    """Our defaults, then the user's options, then what must be so. `card` is None on a CPU."""
+    settings, generator = start.settings, start.settings.config.generator
+    capacity = generator.max_completions or (_GPU_COMPLETIONS if card else _CPU_COMPLETIONS)
+    arguments: dict[str, Any] = {
+        "skip_tokenizer_init": True,
+        "language_model_only": True,  # or a vision tower would want its processor's files, and memory
+        "enable_prefix_caching": True,
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+        **(_gpu_defaults(start, card, capacity) if card else _cpu_defaults(start, capacity)),
+        **generator.vllm,
+    }
+    return {
+        **arguments,
+        "model": str(start.folder if arguments.get("enforce_eager") else _lasting_copy(start.folder)),
+        "load_format": LOAD_FORMAT,
+        "model_loader_extra_config": {"file": str(weights_file)},
+        "dtype": settings.dtype,
+        **settings.config.model.code_options,
+        "max_model_len": settings.context_length,
+        "max_num_seqs": capacity,
+        "seed": start.seed % 2**32,
+        "logprobs_mode": "processed_logprobs",
+        "generation_config": "vllm",
+        "worker_extension_cls": f"{__package__}.worker.WeightLoader",
+    }
+
+
+def _user_sizes_cache(start: EngineStart) -> bool:
+    sizes = {"gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"}
+    return not sizes.isdisjoint(start.settings.config.generator.vllm)
+
+
+def _cpu_defaults(start: EngineStart, capacity: int) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"enforce_eager": True, "block_size": CPU_BLOCK}
+    if "gpu_memory_utilization" not in start.settings.config.generator.vllm:  # there, a share of the RAM
+        defaults["kv_cache_memory_bytes"] = cpu_cache_bytes(start, capacity)
+    return defaults
+
+
+def _gpu_defaults(start: EngineStart, card: Card, capacity: int) -> dict[str, Any]:
+    """vLLM is left to compile and to use CUDA graphs, whose storage a reload keeps."""
+    options, context = start.settings.config.generator.vllm, start.settings.context_length
+    least = max(capacity, 0 if options.get("enable_chunked_prefill", True) else context)
+    batched = options.get("max_num_batched_tokens") or min(
+        max(card.batched_tokens, least), capacity * context
+    )
+    defaults: dict[str, Any] = {"gpu_memory_utilization": memory_share(), "max_num_batched_tokens": batched}
+    if card.memory and not _user_sizes_cache(start):
+        # vLLM would measure the card's free memory, which the other processes on it change meanwhile.
+        defaults["kv_cache_memory_bytes"] = gpu_cache_bytes(start, card.memory, capacity, batched)
+    return defaults
+
+
+def _lasting_copy(folder: Path) -> Path:
+    """The model's config and code, at a path that depends only on their contents.
+
+    vLLM keys its compile cache on the model's path, and a generator's own folder is new at each start.
+    """
+    files = {path.name: path.read_bytes() for path in sorted([folder / "config.json", *folder.glob("*.py")])}
+    root = _cache_root() / "rollstream"
+    copy = root / hashlib.sha256(repr(files).encode()).hexdigest()[:16]
+    if not copy.is_dir():
+        root.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=root))
+        for name, data in files.items():
+            (draft / name).write_bytes(data)
+        try:
+            draft.rename(copy)
+        except OSError:  # another generator was first
+            shutil.rmtree(draft)
+    return copy
+
+
+def _cache_root() -> Path:
+    """Where vLLM keeps what it has compiled."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
+    return Path(os.environ.get("VLLM_CACHE_ROOT", user_cache / "vllm")).expanduser()

@@ -1,0 +1,100 @@
+"""How many bytes vLLM's attention cache gets."""
+
+import math
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from common.attention_shape import attention_layers, cache_values
+from common.errors import InputError
+
+from ...gpu_claim import SHARE, memory_share
+from ..interface import WEIGHTS_FILE, EngineStart
+from .support import read_config
+from .weights import tensor_shapes
+
+CPU_BLOCK = 32
+"""A group shares its prompt in whole blocks, and this is the smallest fast one."""
+
+_CUDA_BYTES = 3 * 2**29
+"""An allowance for CUDA's context, the libraries' workspaces and the CUDA graphs."""
+_LOGIT_COPIES = 4
+"""Float32 tensors of the logits' size that the sampler holds at once."""
+
+
+def cpu_cache_bytes(start: EngineStart, capacity: int) -> int:
+    """Room for every completion and one prompt per group, within a quarter of the free memory."""
+    settings, config = start.settings, read_config(start)
+    most = psutil.virtual_memory().available // 4
+    prompts = capacity // settings.config.sampling.group_size + 2
+    tokens = prompts * settings.context_length + capacity * (
+        settings.config.longest_completion + 2 * CPU_BLOCK
+    )
+    wanted = tokens * cache_values(config) * _width(start) + capacity * _state_bytes(config)
+    return int(min(max(wanted, 2**27), most))
+
+
+def gpu_cache_bytes(start: EngineStart, card_bytes: int, capacity: int, batched_tokens: int) -> int:
+    """What is left of the engine's share of one card, after an estimate of all else that vLLM keeps there."""
+    options, config, width = start.settings.config.generator.vllm, read_config(start), _width(start)
+    text = config.get_text_config()
+    split = options.get("tensor_parallel_size", 1)
+    cards = split * options.get("pipeline_parallel_size", 1)
+    parts = _values_by_part(start.folder / WEIGHTS_FILE)
+    offloaded = options.get("cpu_offload_gb", 0) * 2**30
+    others = (
+        max(parts.total() * width / cards - offloaded, 0)
+        + max(parts.values()) * width / split  # a swap builds each part anew beside the old one
+        + batched_tokens * _activation_values(text) * width
+        + capacity * text.vocab_size * 4 * _LOGIT_COPIES
+        + _CUDA_BYTES
+    )
+    context = start.settings.context_length
+    layers = attention_layers(config)
+    one_completion = sum(
+        layer.cached * min(context, (layer.window or context) + batched_tokens) for layer in layers
+    )
+    needed = others + one_completion * width / cards
+    if needed > card_bytes * memory_share():
+        raise InputError(
+            f"vLLM needs about {needed / 2**30:.1f} GiB for this model and one completion of {context} "
+            f"tokens, and its share of the GPU is {card_bytes * memory_share() / 2**30:.1f} GiB. Raise "
+            f"{SHARE} or generator.vllm.tensor_parallel_size, or give the generator a GPU of its own. With "
+            "generator.vllm.gpu_memory_utilization, vLLM measures its needs in place of this estimate."
+        )
+    return int(card_bytes * memory_share() - others)
+
+
+def _width(start: EngineStart) -> int:
+    return 4 if start.settings.dtype == "float32" else 2
+
+
+def _values_by_part(weights_file: Path) -> Counter[str]:
+    """The weights in each block, and in each tensor outside the blocks."""
+    parts: Counter[str] = Counter()
+    for name, shape in tensor_shapes(weights_file).items():
+        parts[re.sub(r"(\.\d+)\..*", r"\1", name)] += math.prod(shape)
+    return parts
+
+
+def _activation_values(text: Any) -> int:
+    """What one token holds at the widest point of a block, which is inside its MLP or its experts."""
+
+    def largest(name: str) -> int:
+        value = text.to_dict().get(name) or 0
+        return int(max(value) if isinstance(value, list) else value)
+
+    hidden = int(text.hidden_size)
+    dense = largest("intermediate_size") or 4 * hidden
+    routed = largest("num_experts_per_tok") * (hidden + (largest("moe_intermediate_size") or dense))
+    return 6 * hidden + 3 * max(dense, routed)
+
+
+def _state_bytes(config: Any) -> int:
+    """An allowance for one completion's recurrent states, which are float32. vLLM keeps two of each."""
+    text = config.get_text_config()
+    recurrent_layers = max(getattr(text, "num_hidden_layers", 0) - len(attention_layers(config)), 0)
+    return int(recurrent_layers * 2 * (2 * text.hidden_size * 128 * 4))

@@ -1,0 +1,116 @@
+"""What vLLM can do with a model and its adapter, known before it starts."""
+
+import importlib.util
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from common.attention_shape import attention_layers
+from common.config import Config
+from common.errors import InputError
+
+from ..interface import EngineStart
+from .installation import import_vllm
+
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+"""The sizes of vLLM's adapter buffers."""
+
+# Patterns of the names of trained modules, by the reason why the adapter is then merged.
+_MERGED_MODULES = {
+    r"\.experts\b": "it adapts routed experts",
+    r"\b(lm_head|embed_out|embed_tokens|wte)\b": "it trains the embedding or the output head",
+    r"\bkv_b_proj\b": "vLLM folds kv_b_proj into its attention",
+}
+
+
+class UnsupportedModel(InputError):
+    """This vLLM cannot run the model, and the transformers engine may."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"generator.engine: {reason}; set generator.engine=transformers")
+        self.reason = reason
+
+
+def planned_path(config: Config, model_config: Any) -> str:
+    """One sentence on how vLLM will run this model. Raises `UnsupportedModel` if it cannot."""
+    check_model(model_config, config.model.dtype)
+    own = _has_own_implementation(model_config) and config.generator.vllm.get("model_impl") != "transformers"
+    way = "its own implementation" if own else "its transformers backend"
+    sentence = f"vLLM runs {_architecture(model_config)} with {way}"
+    return f"{sentence}."
+
+
+def read_config(start: EngineStart) -> Any:
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(start.folder, **start.settings.config.model.code_options)
+
+
+def check_model(model_config: Any, dtype: str) -> str:
+    """Raises `UnsupportedModel` unless vLLM can run the model here. Returns the device type."""
+    if hasattr(model_config, "vision_config") and not importlib.util.find_spec("torchvision"):
+        raise UnsupportedModel("vLLM needs torchvision for a model with a vision tower, even to sample text")
+    if not (device := import_vllm()):
+        raise UnsupportedModel("this build of vLLM finds no device (for a CPU, run `make vllm-cpu`)")
+    if not _registered(model_config) and not _fits_backend(model_config):
+        raise UnsupportedModel(f"vLLM does not have the architecture {_architecture(model_config)}")
+    if device == "cpu" and (limit := _cpu_limit(model_config, dtype)):
+        raise UnsupportedModel(f"vLLM's CPU build {limit}")
+    return device
+
+
+def reason_to_merge(model_config: Any, modules: Iterable[str], rank: int) -> str | None:
+    """Why vLLM cannot serve an adapter on these modules beside the base weights, if it cannot."""
+    from vllm.model_executor.models.interfaces import supports_lora
+
+    names = " ".join(modules)
+    for pattern, reason in _MERGED_MODULES.items():
+        if re.search(pattern, names):
+            return reason
+    if rank > LORA_RANKS[-1]:
+        return f"vLLM takes ranks up to {LORA_RANKS[-1]}"
+    if _has_own_implementation(model_config) and not supports_lora(
+        _registered(model_config).load_model_cls()
+    ):
+        return f"vLLM has no LoRA for {_architecture(model_config)}"
+    return None
+
+
+def _architecture(model_config: Any) -> str:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as usual
+
+    return str((model_config.architectures or [usual.get(model_config.model_type)])[0])
+
+
+def _registered(model_config: Any) -> Any:
+    from vllm.model_executor.models.registry import ModelRegistry
+
+    return ModelRegistry.models.get(_architecture(model_config))
+
+
+def _has_own_implementation(model_config: Any) -> bool:
+    entry = _registered(model_config)
+    return entry is not None and not getattr(entry, "class_name", "").startswith("Transformers")
+
+
+def _fits_backend(model_config: Any) -> bool:
+    """Whether vLLM's transformers backend can put its own attention into the model."""
+    import transformers
+
+    model_class = getattr(transformers, _architecture(model_config), None)
+    if model_class is None:  # the model brings its own code, which only a start can try
+        return bool(getattr(model_config, "auto_map", None))
+    return bool(model_class.is_backend_compatible())
+
+
+def _cpu_limit(model_config: Any, dtype: str) -> str | None:
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+    text = model_config.get_text_config()
+    if hasattr(text, "linear_key_head_dim") and dtype == "float32":
+        return "runs gated delta attention only with model.dtype=bfloat16"
+    sizes = CPUAttentionBackend.get_supported_head_sizes()
+    for layer in attention_layers(model_config):
+        if layer.heads.size not in sizes:
+            return f"has no attention for heads of size {layer.heads.size}"
+    return None
