@@ -3,8 +3,10 @@
 import asyncio
 import faulthandler
 import marshal
+import multiprocessing.context
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,6 +34,11 @@ def requests_on(channel: socket.socket) -> Iterator[Any]:
 
 def child_end(descriptor: int) -> socket.socket:
     """A child's first act. From here on it prints its stack on a crash, and on `STACK_SIGNAL`."""
+    if sys.platform == "linux":
+        # From Python 3.14 the default no longer forks, and so cannot run a closure. `set_start_method` would
+        # make the user's own call of it fail.
+        default: Any = multiprocessing.context._default_context
+        default._default_context = multiprocessing.get_context("fork")
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, all_threads=False)
     channel = socket.socket(fileno=descriptor)

@@ -155,3 +155,20 @@ score_one(pathlib.Path({str(tmp_path)!r}), {reward!r}, [{str(flag)!r}])
             worker.kill()
     assert len(family) == 3
     wait_for(lambda: all(map(gone, family)), "the children to die")
+
+
+def test_a_function_can_start_a_process_on_a_closure_and_can_choose_another_way(tmp_path):
+    source = """
+    import multiprocessing
+
+    def reward(solution_str):
+        queue = multiprocessing.Queue()
+        multiprocessing.Process(target=lambda: queue.put(len(solution_str))).start()
+        return queue.get(timeout=30)
+
+    def chooser(solution_str):
+        multiprocessing.set_start_method("spawn")
+        return multiprocessing.get_start_method() == "spawn"
+    """
+    rewards = [own(tmp_path, source), {"use": "mine.py:chooser"}]
+    assert score_all(tmp_path, rewards, [group_of(["abc"])])[0].rewards == {"reward": [3], "chooser": [1]}
