@@ -10,6 +10,7 @@ from typing import Any
 
 import structlog
 
+from actors.replies import EVERY_FAMILY
 from actors.rewards import TEXT_ONLY
 from actors.scoring import Scorer
 from common.config import Config
@@ -69,7 +70,10 @@ async def _print_scores(scorer: Scorer, rows: "_Reader") -> Counter[str]:
     await scorer.start()
     try:
         for prompt, completion in rows:
-            running.append((prompt.origin, asyncio.create_task(scorer.score_texts(prompt, [completion]))))
+            # Under a template that opens the thinking, a ready completion may still be the reply alone.
+            sampled = isinstance(prompt.content, str) and bool(EVERY_FAMILY.opening(prompt.content[-200:]))
+            scoring = asyncio.create_task(scorer.score_texts(prompt, [completion], sampled))
+            running.append((prompt.origin, scoring))
             if len(running) >= scorer.capacity * rows.group_size:
                 await print_oldest()
         while running:

@@ -4,6 +4,8 @@ What comes between two replies is found by rendering a stand-in reply and the ne
 the text from the stand-in's stop token on. So a template that would rewrite earlier turns never sees them.
 """
 
+import functools
+import json
 import re
 import secrets
 from typing import Any
@@ -82,22 +84,57 @@ class Chat:
         """The text as a whole reply."""
         return np.array([*self._encode(self._inert(text)), self.stop_id], np.int32)
 
-    def call_as_written(self) -> str:
-        """How the template writes a call of the function `f`. Empty if it leaves that to the model."""
-        reply = {"role": "assistant", "content": "", "tool_calls": [_call("f")]}
-        text = self._render([{"role": "user", "content": _MARK}, reply], None, more=False).partition(_MARK)[2]
-        return text if _MARK in text else ""
+    def call_as_written(self) -> tuple[str, dict[str, Any]]:
+        """A reply that calls `f` as the template writes it, and that call's arguments.
+
+        The reply is empty if the template leaves calls to the model.
+        """
+        asked = [{"role": "user", "content": _MARK}]
+        text = self._with_calls(asked, [{"name": "f", "id": _CALL_ID}], "", []).partition(_MARK)[2]
+        header = self._render(asked, None).partition(_MARK)[2]
+        start = len(header) if text.startswith(header) else 0
+        ends = [place for stop in self._stops if (place := text.find(stop, text.find(_MARK))) >= 0]
+        return text[start : min(ends, default=None)] if _MARK in text else "", {"x": _MARK}
+
+    def _with_calls(self, earlier: Messages, calls: Messages, content: str, results: Messages) -> str:
+        def render(arguments: Any) -> str:
+            made = [
+                {
+                    "type": "function",
+                    "id": call["id"],
+                    "function": {"name": call["name"], "arguments": arguments},
+                }
+                for call in calls
+            ]
+            reply = {"role": "assistant", "content": content, "tool_calls": made}
+            return self._render([*earlier, reply, *results], None, more=bool(results))
+
+        try:
+            return render({"x": _MARK})
+        except EpisodeFailed:  # DeepSeek's templates take the arguments as text
+            return render(json.dumps({"x": _MARK}))
 
     def _after_reply(self, earlier: Messages, messages: Messages) -> str:
-        reply: dict[str, Any] = {"role": "assistant", "content": _MARK}
-        if results := [message for message in messages if message["role"] == "tool"]:
-            reply["tool_calls"] = [_call(results[0]["name"])]
-            messages = [{**message, "tool_call_id": _CALL_ID} for message in messages]
-        _, found, rest = self._render([*earlier, reply, *messages], None).rpartition(_MARK)
-        stops = [place for stop in self._stops if (place := rest.find(stop)) >= 0]
-        if not (found and stops):
-            raise EpisodeFailed(f"{self.name} leaves earlier replies out, or ends them with no stop token")
-        return rest[min(stops) :]
+        reply = {"role": "assistant", "content": _MARK}
+        if messages[0]["role"] == "tool":
+            calls = [{"id": f"call{number:05}", **message} for number, message in enumerate(messages)]
+            results = [{**call, "tool_call_id": call["id"]} for call in calls]
+            # Gemma writes a reply's text after the results, so the stand-in has text only if it must.
+            text = self._with_calls(earlier, calls, "" if self._writes_calls else _MARK, results)
+        else:
+            text = self._render([*earlier, reply, *messages], None)
+        _, found, rest = text.rpartition(_MARK)
+        if found and (stops := [place for stop in self._stops if (place := rest.find(stop)) >= 0]):
+            return rest[min(stops) :]
+        # gpt-oss ends its last reply with a stop token, and earlier ones with a token that stops nothing.
+        last = self._render([*earlier, reply], None, more=False).rpartition(_MARK)[2]
+        if found and last in self._stops and (ending := self._special.match(rest)):
+            return last + rest[ending.end() :]
+        raise EpisodeFailed(f"{self.name} leaves earlier replies out, or ends them with no stop token")
+
+    @functools.cached_property
+    def _writes_calls(self) -> bool:
+        return bool(self.call_as_written()[0])
 
     def _check(self, tools: Messages) -> None:
         if tools and not (
@@ -135,7 +172,3 @@ class Chat:
 
     def _encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-
-def _call(name: str) -> dict[str, Any]:
-    return {"type": "function", "id": _CALL_ID, "function": {"name": name, "arguments": {"x": _MARK}}}

@@ -11,7 +11,7 @@ from ..scoring.text import TextCodec
 from .chat import Chat, Messages
 from .host import EpisodeFailed, Seat
 from .play import Play
-from .tools import Call, CallReader, after_reasoning
+from .tools import CallReader, Request
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,18 @@ class Conversation:
             (reply,) = await self.engine.sample(before, 1, limit, play.task.temperature)
             play.append(reply)
             closed = reply.finish_reason == "stop"
-            text = self.codec.decode(reply.token_ids[: -1 if closed else None].tolist())
-            # Where the template opens the think block, a reply that is cut off has neither tag.
-            thinking = self.codec.decode(before[-8:].tolist()).rstrip().endswith("<think>")
-            whole = f"<think>{text}" if thinking else text
+            ids, marks = reply.token_ids.tolist(), self.codec.marks
+            text = self.codec.marked(ids[: -1 if closed else None])
+            whole = marks.opening(self.codec.raw(before[-32:].tolist())) + text
+            calls: list[Request] = []
+            if self.calls:
+                calls, message = self.calls.read(whole, before, reply.token_ids)
+                play.messages.append(message)
 
-            if calls := self.calls and self.calls.read(whole, before, reply.token_ids):
+            if calls:
                 messages = await _call_tools(play, seat, text, calls)
             elif play.settings.use:
-                observation, done = await play.step(seat, text, after_reasoning(whole))
+                observation, done = await play.step(seat, text, marks.reply(whole).strip())
                 if done:
                     return "done"
                 messages = [{"role": "user", "content": observation}]
@@ -51,18 +54,22 @@ class Conversation:
             if len(between) >= play.room:
                 return "token_limit"
             play.append_masked(between)
+            if self.calls:
+                play.messages += messages
 
 
-async def _call_tools(play: Play, seat: Seat, reply: str, calls: list[Call]) -> Messages:
+async def _call_tools(play: Play, seat: Seat, reply: str, calls: list[Request]) -> Messages:
     messages: Messages = []
     failures = 0
-    for name, arguments, error in calls:
+    for name, arguments, error, call_id in calls:
         try:
             result, failed = (error, True) if error else await seat.call("call_tool", name, arguments)
         except EpisodeFailed as fault:
             play.record(reply, "", tool_calls=len(messages) + 1, tool_failures=failures + 1)
             raise EpisodeFailed(f"the tool {name}: {fault}") from None
-        messages.append({"role": "tool", "name": name, "content": result})
+        messages.append(
+            {"role": "tool", "name": name, "content": result} | ({"id": call_id} if call_id else {})
+        )
         failures += failed
     results = "\n".join(message["content"] for message in messages)
     play.record(reply, results, tool_calls=len(calls), tool_failures=failures)

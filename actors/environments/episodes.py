@@ -45,8 +45,8 @@ class Episodes:
         self._prompt_limit = settings.context_length - settings.config.longest_completion
         tools = [schema(tool) for tool in host.tools]
         self._chat = Chat(self._config, tokenizer, settings.stop_ids, tools)
-        self._calls = CallReader(self._chat, tools) if tools else None
         self._codec = TextCodec(settings.files, [])
+        self._calls = CallReader(self._chat, tools, self._codec.marks) if tools else None
         self._totals: dict[str, float] = defaultdict(float)
         self._running: set[asyncio.Task[Completion]] = set()
         self._interrupted = False

@@ -27,6 +27,7 @@ class Play:
     """The first."""
     tokens: Completion = field(default_factory=Completion.unbegun)
     turns: list[Turn] = field(default_factory=list)
+    messages: list[dict[str, Any]] = field(default_factory=list)
     began: float = field(default_factory=time.monotonic)
 
     @property
@@ -79,6 +80,7 @@ class Play:
             turns=[turn.model_copy(update={"decision": None}) if failed else turn for turn in self.turns],
             ending=ending,
             error=error,
+            messages=[] if failed else self.messages,
         )
         reason = "length" if ending.endswith("limit") else "stop"
         tokens = Completion.unbegun() if failed else self.tokens

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from transformers.utils.chat_template_utils import parse_google_format_docstring
@@ -10,17 +10,20 @@ from transformers.utils.chat_template_utils import parse_google_format_docstring
 from common.errors import InputError
 from common.messages import TokenIds
 
+from ..replies import FORMS, HERMES, Call, Marks, by_response_template
 from .chat import Chat
 
 _FORM = '{"name": <a tool\'s name>, "arguments": <an object>}'
+_THOUGHT_KEY = re.compile(r"""reasoning_content|(?<=[.'"])thinking\b""")  # as a template reads it back
 
 
-class Call(NamedTuple):
+class Request(NamedTuple):
     name: str
     arguments: str
     """A JSON object."""
     error: str = ""
     """What the model is told in place of a result, if the call cannot be made."""
+    id: str = ""
 
 
 def schema(tool: dict[str, Any]) -> dict[str, Any]:
@@ -37,62 +40,75 @@ def schema(tool: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def after_reasoning(reply: str) -> str:
-    """Reasoning that was cut off is still reasoning."""
-    return reply.rpartition("</think>")[2].partition("<think>")[0].strip()
-
-
 class CallReader:
     """Reads calls in the form in which the chat template writes them."""
 
-    def __init__(self, chat: Chat, tools: list[dict[str, Any]]) -> None:
-        self._tokenizer, self._tools = chat.tokenizer, tools
-        self._names = [tool["function"]["name"] for tool in tools]
-        self._find: Callable[[str, TokenIds, TokenIds], list[Any]]
-        written = chat.call_as_written()
-        if not written or re.search(r'<tool_call>\s*\{\s*"name"', written):
-            self._find = self._tagged
-        elif getattr(self._tokenizer, "response_template", None):
-            self._find = self._by_response_template
-        elif re.search(r'\n\{"name": "f", "parameters"', written):
-            self._find = self._bare
-        else:
+    def __init__(self, chat: Chat, tools: list[dict[str, Any]], marks: Marks) -> None:
+        self._tokenizer, self._tools, self._marks = chat.tokenizer, tools, marks
+        self._texts = {tool["function"]["name"]: _text_parameters(tool) for tool in tools}
+        self._has_template = bool(getattr(self._tokenizer, "response_template", None))
+        key = _THOUGHT_KEY.search(str(self._tokenizer.chat_template))
+        self._thought_key = key[0] if key else "reasoning_content"
+        written, arguments = chat.call_as_written()
+        self._by_template = False
+        self._advice = f"; write it as {_FORM}" if not written or '"name"' in written else ""
+        if not written:
+            return
+        for candidate in [marks, *(replace(marks, forms=[form]) for form in FORMS)]:
+            if [call and call.arguments for call in candidate.calls(written)] == [arguments]:
+                self._marks = candidate
+                return
+        if not self._has_template:
             raise InputError(
                 f"environment.tools: {chat.name} writes calls in a form that is not known here "
                 f"({written!r:.160}); give the tokenizer a response_template that describes it"
             )
+        self._by_template = True
 
-    def read(self, reply: str, before: TokenIds, ids: TokenIds) -> list[Call]:
-        return [self._call(found) for found in self._find(after_reasoning(reply), before, ids)]
+    def read(self, reply: str, before: TokenIds, ids: TokenIds) -> tuple[list[Request], dict[str, Any]]:
+        """The calls in a reply, and the reply as the message that TRL would make of it."""
+        parsed = self._parsed(before, ids) if self._has_template else None
+        calls = self._marks.calls(reply)
+        if self._by_template and self._marks.reply(reply).strip():
+            found = [None] if parsed is None else parsed.get("tool_calls") or []
+            calls = [call and _as_call(call) for call in found]
+        return [self._request(call) for call in calls], parsed or self._message(reply, calls, ids)
 
-    def _tagged(self, text: str, *_: TokenIds) -> list[Any]:
-        blocks = (block.partition("</tool_call>") for block in text.split("<tool_call>")[1:])
-        return [_parsed(inside) if closed else None for inside, closed, _ in blocks]
+    def _parsed(self, before: TokenIds, ids: TokenIds) -> dict[str, Any] | None:
+        prompt, text = self._tokenizer.decode([before.tolist(), ids.tolist()])
+        return by_response_template(self._tokenizer.response_template, prompt, text, self._tools)
 
-    def _bare(self, text: str, *_: TokenIds) -> list[Any]:
-        return [_parsed(text)] if re.match(r'\{\s*"(name|type)"', text) else []
+    def _message(self, reply: str, calls: list[Call | None], ids: TokenIds) -> dict[str, Any]:
+        if None in calls:
+            return {"role": "assistant", "content": self._tokenizer.decode(ids, skip_special_tokens=True)}
+        functions = [{"name": call.name, "arguments": self._arguments(call)} for call in calls if call]
+        optional = {
+            self._thought_key: self._marks.thought(reply),
+            "tool_calls": [{"type": "function", "function": function} for function in functions],
+        }
+        message = {"role": "assistant", "content": self._marks.content(reply).strip()}
+        return message | {key: value for key, value in optional.items() if value}
 
-    def _by_response_template(self, _: str, before: TokenIds, ids: TokenIds) -> list[Any]:
-        try:
-            message = self._tokenizer.parse_response(ids.tolist(), prefix=before.tolist(), tools=self._tools)
-            return [call["function"] for call in message.get("tool_calls") or []]
-        except (ValueError, TypeError, LookupError, RecursionError):
-            return [None]
+    def _arguments(self, call: Call) -> dict[str, Any]:
+        return call.typed(self._texts.get(call.name, call.arguments))
 
-    def _call(self, found: Any) -> Call:
-        call = found if isinstance(found, dict) else {}
-        name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
-        arguments = _parsed(arguments) if isinstance(arguments, str) else arguments
-        if not (isinstance(name, str) and isinstance(arguments, dict)):
-            form = "" if self._find == self._by_response_template else f"; write it as {_FORM}"
-            return Call("unknown", "", f"Error: the call is malformed{form}")
-        if name not in self._names:
-            return Call("unknown", "", f"Error: no tool is called {name!a:.60}; use {', '.join(self._names)}")
-        return Call(name, json.dumps(arguments))
+    def _request(self, call: Call | None) -> Request:
+        if call is None:
+            return Request("unknown", "", f"Error: the call is malformed{self._advice}")
+        if call.name not in self._texts:
+            error = f"Error: no tool is called {call.name!a:.60}; use {', '.join(self._texts)}"
+            return Request("unknown", "", error, call.id)
+        return Request(call.name, json.dumps(self._arguments(call)), id=call.id)
 
 
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
+def _text_parameters(tool: dict[str, Any]) -> list[str]:
+    return [
+        name
+        for name, about in tool["function"]["parameters"]["properties"].items()
+        if any(choice.get("type") == "string" for choice in about.get("anyOf", [about]))
+    ]
+
+
+def _as_call(parsed: Any) -> Call | None:
+    calls = FORMS[HERMES].read(json.dumps(parsed.get("function", parsed)))
+    return calls[0] if calls else None

@@ -44,15 +44,23 @@ class BuiltIn(Section):
 
 
 def with_opening(sample: Sample, tag: str) -> str:
-    """The completion, with the opening tag put back if the prompt ends with it."""
+    """The completion, with the opening tag put back if the prompt ends with it.
+
+    The tag `think` stands for the model's own marks too.
+    """
+    if tag == "think":
+        return sample.marks.tagged(sample.whole)
     return f"<{tag}>{sample.text}" if sample.prompt_end.rstrip().endswith(f"<{tag}>") else sample.text
 
 
 def after_thinking(sample: Sample) -> str:
     """The reply without its think block. Thinking that never ends leaves no reply."""
-    _, closed, reply = sample.text.rpartition("</think>")
-    cut_short = not closed and not sample.finished and with_opening(sample, "think") != sample.text
-    return "" if cut_short else reply.partition("<think>")[0]
+    return sample.marks.reply(sample.whole)
+
+
+def without_calls(sample: Sample) -> str:
+    """The reply without its tool calls either."""
+    return sample.marks.content(sample.whole)
 
 
 def last_block(text: str, tag: str) -> str | None:
@@ -62,8 +70,8 @@ def last_block(text: str, tag: str) -> str | None:
 
 
 def final_answer(sample: Sample) -> str:
-    """The last answer block after the thinking, or else the whole reply."""
-    reply = after_thinking(sample)
+    """The last answer block after the thinking, or else the whole reply. Calls count only if they are all."""
+    reply = without_calls(sample).strip() or after_thinking(sample)
     block = last_block(reply, "answer")
     return (reply if block is None else block).strip()
 

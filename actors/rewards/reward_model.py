@@ -77,11 +77,11 @@ class RewardModel(BuiltIn):
         return {"score": float(value.sigmoid() if self.sigmoid else value), **cut}
 
     def _text(self, sample: Sample) -> tuple[str, bool]:
-        prompt = sample.prompt
+        prompt, text = sample.prompt, sample.marks.tagged(sample.text)
         if self._tokenizer.chat_template:
             turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            turns = [*turns, {"role": "assistant", "content": sample.text}]
+            turns = [*turns, {"role": "assistant", "content": text}]
             return self._tokenizer.apply_chat_template(turns, tokenize=False), True
         if not isinstance(prompt, str):
             prompt = "".join(f"{turn.get('content') or ''}\n\n" for turn in prompt)
-        return prompt + sample.text, False
+        return prompt + text, False

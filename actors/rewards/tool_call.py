@@ -2,18 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from dataclasses import replace
+from typing import Any, Self
 
 from pydantic import model_validator
 
+from ..replies import HERMES, Call
 from ..scoring.sample import Sample
 from ..user_code.faults import BadCall
-from .base import BuiltIn, after_thinking, blocks, parse_json, with_opening
-
-
-class Call(NamedTuple):
-    name: str
-    parameters: dict[str, Any]
+from .base import BuiltIn, after_thinking, blocks, with_opening
 
 
 class ToolCall(BuiltIn):
@@ -31,46 +28,35 @@ class ToolCall(BuiltIn):
     def score(self, sample: Sample) -> dict[str, float] | None:
         if sample.answer is None:
             return None
-        reference = str(sample.answer).rpartition("</think>")[2]
-        tags = [tag for tag in ("tool_call", "response") if f"<{tag}>" in reference]
-        expected = _calls(reference)
-        if expected is None or not tags:
+        marks, reference = sample.marks, str(sample.answer).rpartition("</think>")[2]
+        expected = marks.calls(reference)
+        tags = ["tool_call"] * bool(expected) + ["response"] * ("<response>" in reference)
+        if None in expected or not tags:
             raise BadCall("the row's answer has no <response> block, or <tool_call> block of JSON lines")
-        form = float(blocks(with_opening(sample, "think"), ["think", *tags]) is not None)
-        reply = after_thinking(sample)
-        given = _calls(reply)
-        share = 0.0 if given is None or not reply.strip() else _agreement(expected, given)
+        given = marks.calls(sample.whole)
+        form = float(blocks(_in_common_tags(sample), ["think", *tags]) is not None)
+        readable = None not in given and after_thinking(sample).strip()
+        share = _agreement(list(filter(None, expected)), list(filter(None, given))) if readable else 0.0
         correctness = self.worst + share * (self.best - self.worst)
         return {"score": form + correctness, "format": form, "correctness": correctness}
 
 
-def _calls(text: str) -> list[Call] | None:
-    """The calls in all blocks, or None if any is malformed."""
-    calls = []
-    for block in text.split("<tool_call>")[1:]:
-        inside, closed, _ = block.partition("</tool_call>")
-        try:
-            try:
-                objects = [parse_json(inside)]
-            except ValueError:
-                objects = [parse_json(line) for line in inside.split("\n") if line.strip()]
-        except ValueError:
-            return None
-        if not (closed and objects and all(isinstance(call, dict) for call in objects)):
-            return None
-        for call in objects:
-            name, parameters = call.get("name"), call.get("parameters", call.get("arguments", {}))
-            if not (isinstance(name, str) and isinstance(parameters, dict)):
-                return None
-            calls.append(Call(name, parameters))
-    return calls
+def _in_common_tags(sample: Sample) -> str:
+    """Calls in the model's own form stand for one <tool_call> block, however many there are."""
+    text, marks = with_opening(sample, "think"), sample.marks
+    calls = marks.calls(sample.whole)
+    if None in calls or calls == replace(marks, forms=[HERMES]).calls(sample.whole):
+        return text
+    thinking, closed, _ = text.rpartition("</think>")
+    rest = replace(marks, wraps_response=False).content(sample.whole)
+    return f"{thinking}{closed}<tool_call></tool_call>{rest}"
 
 
 def _agreement(expected: list[Call], given: list[Call]) -> float:
     """A point for the tools' names; for each call, one for its parameters' names and one per value."""
     points = _overlap((call.name for call in expected), (call.name for call in given))
     pairs = [
-        (_points(wanted.parameters, call.parameters), i, j)
+        (_points(wanted.typed([]), call), i, j)
         for i, wanted in enumerate(expected)
         for j, call in enumerate(given)
         if wanted.name == call.name
@@ -81,10 +67,11 @@ def _agreement(expected: list[Call], given: list[Call]) -> float:
             matched.add(i)
             used.add(j)
             points += earned
-    return points / (1 + sum(1 + len(call.parameters) for call in expected))
+    return points / (1 + sum(1 + len(call.arguments) for call in expected))
 
 
-def _points(wanted: dict[str, Any], given: dict[str, Any]) -> float:
+def _points(wanted: dict[str, Any], call: Call) -> float:
+    given = call.typed([key for key, value in wanted.items() if isinstance(value, str)])
     right = sum(
         key in given and given[key] == value and isinstance(given[key], bool) == isinstance(value, bool)
         for key, value in wanted.items()

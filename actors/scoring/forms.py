@@ -39,10 +39,12 @@ class Split(Form):
     """Its value is the chain's length in characters."""
 
     def call(self, samples: list[Sample], result: Result) -> Any:
-        return self.function(samples[0].text)
+        return self.function(samples[0].plain_text)
 
     def read(self, returned: Any, samples: list[Sample]) -> list[dict[str, Any]]:
-        if returned is not None and not (isinstance(returned, str) and samples[0].text.startswith(returned)):
+        if returned is not None and not (
+            isinstance(returned, str) and samples[0].plain_text.startswith(returned)
+        ):
             raise BadCall(f"it returned {reprlib.repr(returned)}, not the start of the completion or None")
         return [{"": len(returned) if returned and returned.strip() else None}]
 
@@ -87,7 +89,9 @@ class Trl(_ByKeyword):
             **{name: [sample.columns[name] for sample in samples] for name in first.columns},
             **({} if first.turns is None else {"turns": [sample.turns for sample in samples]}),
             "prompts": [sample.prompt for sample in samples],
-            "completions": [[{"role": "assistant", "content": s.text}] if chat else s.text for s in samples],
+            "completions": [
+                [{"role": "assistant", "content": s.plain_text}] if chat else s.plain_text for s in samples
+            ],
             "completion_ids": [sample.token_ids or [] for sample in samples],
         }
         try:
@@ -109,7 +113,7 @@ class Verl(_ByKeyword):
             **{name: value for name, value in sample.columns.items() if name in self.required},
             **({"turns": sample.turns} if "turns" in self.names and sample.turns is not None else {}),
             "data_source": sample.columns.get("data_source"),
-            "solution_str": sample.text,
+            "solution_str": sample.plain_text,
             "ground_truth": sample.answer,
             "extra_info": {} if extra_info is None else extra_info,
         }

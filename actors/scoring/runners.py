@@ -111,7 +111,7 @@ class InChildren:
     async def _call(self, slot: _Slot, samples: list[Sample]) -> Result:
         try:
             process = await slot.ready()
-            return Result(**await process.call([vars(s) for s in samples], self._seconds, self._grace))
+            return Result(**await process.call([s.to_row() for s in samples], self._seconds, self._grace))
         except InputError as error:
             return Result(error=str(error))
         except Ended as error:

@@ -1,12 +1,15 @@
 """One completion, as rewards see it."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
+
+from ..replies import EVERY_FAMILY, Marks
 
 
 @dataclass(frozen=True)
 class Sample:
     text: str
+    """Without special tokens, but for the model's marks for thinking and tool calls."""
     prompt: str | list[dict[str, Any]] = ""
     answer: Any = None
     columns: dict[str, Any] = field(default_factory=dict)
@@ -21,3 +24,23 @@ class Sample:
     mode: Literal["train", "eval"] = "train"
     turns: list[dict[str, Any]] | None = None
     """Of an episode, whose last reply is `text`: each turn's `reply`, `observation`, `reward` and so on."""
+    marks: Marks = EVERY_FAMILY
+    plain: str | None = None
+    """The text without those marks that are special tokens, as users' functions get it. None if the same."""
+
+    @property
+    def whole(self) -> str:
+        """The text, after the mark with which the prompt may have opened the thinking."""
+        return self.marks.opening(self.prompt_end) + self.text
+
+    @property
+    def plain_text(self) -> str:
+        return self.text if self.plain is None else self.plain
+
+    def to_row(self) -> dict[str, Any]:
+        """As plain data, for a child process."""
+        return {**vars(self), "marks": vars(self.marks)}
+
+    @classmethod
+    def from_row(cls, row: dict[str, Any]) -> Self:
+        return cls(**{**row, "marks": Marks(**row["marks"])})

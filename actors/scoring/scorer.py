@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import structlog
 
 from common.config import Config
 from common.config.rewards import RewardConfig
 from common.errors import InputError
-from common.messages import Group, Prompt, RewardError, Scores, Turn
+from common.messages import Completion, Group, Prompt, RewardError, Scores, Turn
 
 from .results import Result
 from .runners import InChildren, OfBuiltIn, Runner
@@ -88,25 +89,19 @@ class Scorer:
             step=task.version,
             mode="train" if task.held_out is None else "eval",
         )
-        samples: list[Sample | None] = []
-        for completion in group.completions:
-            ids, finished = completion.token_ids.tolist(), completion.finish_reason == "stop"
-            if (episode := completion.episode) is None:
-                samples.append(replace(blank, text=self._codec.decode(ids), token_ids=ids, finished=finished))
-            elif episode.ending == "failed":
-                samples.append(None)
-            else:
-                turns = [turn.model_dump(exclude={"decision"}) for turn in episode.turns]
-                text, own = turns[-1]["reply"] if turns else "", completion.token_ids[completion.loss_mask]
-                samples.append(
-                    replace(blank, text=text, token_ids=own.tolist(), finished=finished, turns=turns)
-                )
-        return await self._score(samples)
+        return await self._score([self._sample(blank, completion) for completion in group.completions])
 
-    async def score_texts(self, prompt: Prompt, completions: list[str]) -> Scores:
-        """Score ready text as if it had ended by itself at step 0."""
+    async def score_texts(self, prompt: Prompt, completions: list[str], sampled: bool = False) -> Scores:
+        """Score ready text as if it had ended by itself at step 0.
+
+        A text with no mark of thinking is a reply, whatever the prompt opened, unless it was `sampled`.
+        """
         blank, codec = self._blank(prompt), self._codec
         samples = [replace(blank, text=t, token_ids=codec.encode(t) if codec else None) for t in completions]
+        if not sampled:
+            samples = [
+                s if "</think>" in s.marks.tagged(s.whole) else replace(s, prompt_end="") for s in samples
+            ]
         if self._config.environment:  # each text stands for an episode of one turn
             samples = [
                 replace(s, turns=[Turn(reply=s.text).model_dump(exclude={"decision"})]) for s in samples
@@ -119,9 +114,30 @@ class Scorer:
     def _blank(self, prompt: Prompt) -> Sample:
         end = prompt.content[-200:] if isinstance(prompt.content, str) else ""
         if self._codec and len(prompt.token_ids):
-            end = self._codec.decode(prompt.token_ids[-_PROMPT_END_TOKENS:].tolist())
+            end = self._codec.raw(prompt.token_ids[-_PROMPT_END_TOKENS:].tolist())
         limit = self._config.sampling.max_new_tokens
-        return Sample("", prompt.content, prompt.answer, prompt.columns, prompt_end=end, max_new_tokens=limit)
+        blank = Sample(
+            "", prompt.content, prompt.answer, prompt.columns, prompt_end=end, max_new_tokens=limit
+        )
+        return replace(blank, marks=self._codec.marks) if self._codec else blank
+
+    def _sample(self, blank: Sample, completion: Completion) -> Sample | None:
+        assert self._codec
+        codec, ids, episode = self._codec, completion.token_ids.tolist(), completion.episode
+        blank = replace(blank, finished=completion.finish_reason == "stop")
+        if episode is None:
+            return replace(blank, text=codec.marked(ids), plain=codec.decode(ids), token_ids=ids)
+        if episode.ending == "failed":
+            return None
+        turns = [turn.model_dump(exclude={"decision"}) for turn in episode.turns]
+        own = completion.token_ids[completion.loss_mask].tolist()
+        sample = replace(blank, text=turns[-1]["reply"] if turns else "", token_ids=own, turns=turns)
+        if self._config.algorithm.name == "priorzero":  # its replies are actions, chosen and not written
+            return replace(sample, prompt_end="")
+        start = int(np.flatnonzero(~completion.loss_mask).max(initial=-1)) + 1
+        before = [*episode.prompt.tolist(), *ids[:start]][-_PROMPT_END_TOKENS:]
+        plain = None if codec.marked(ids[start:]) == codec.decode(ids[start:]) else codec.decode(ids[start:])
+        return replace(sample, prompt_end=codec.raw(before), plain=plain)
 
     async def _score(self, given: Sequence[Sample | None]) -> Scores:
         """None stands for a failed episode, which no reward sees."""
@@ -153,9 +169,12 @@ class Scorer:
         if not (self._jepo and self._codec):
             return None
         if characters is None:
-            return [self._codec.through_marker(s.token_ids or [], s.text, self._jepo.marker) for s in samples]
+            return [
+                self._codec.through_marker(s.token_ids or [], s.plain_text, self._jepo.marker)
+                for s in samples
+            ]
         return [
-            None if count is None else self._codec.covering(sample.token_ids or [], sample.text[:count])
+            None if count is None else self._codec.covering(sample.token_ids or [], sample.plain_text[:count])
             for sample, count in zip(samples, characters, strict=True)
         ]
 

@@ -3,10 +3,13 @@
 import bisect
 import json
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from tokenizers import Tokenizer
 
 from common.errors import InputError
+
+from ..replies import marks_of
 
 _TAGS = [f"<{slash}{tag}>" for tag in ("think", "answer", "tool_call", "response") for slash in ("", "/")]
 
@@ -26,13 +29,24 @@ class TextCodec:
         for role in ("bos_token", "eos_token", "pad_token"):
             if token := settings.get(role):
                 special.add(token["content"] if isinstance(token, dict) else token)
+        template = settings.get("chat_template") or files.get("chat_template.jinja", b"").decode()
+        self.response_template: dict[str, Any] | None = settings.get("response_template")
+        self.marks = marks_of((token.content for token in added), template, self.response_template)
         markers = [*_TAGS, *markers]
-        hidden = (token for token in special if not any(token in marker for marker in markers))
+        hidden = {token for token in special if not any(token in marker for marker in markers)}
         self._hidden = set(map(self._tokenizer.token_to_id, hidden))
+        spelling = self.marks.spelling()
+        self._no_mark = {self._tokenizer.token_to_id(token) for token in hidden if token not in spelling}
 
     def decode(self, ids: list[int]) -> str:
-        shown = [token for token in ids if token not in self._hidden]
-        return str(self._tokenizer.decode(shown, skip_special_tokens=False))
+        return self.raw([token for token in ids if token not in self._hidden])
+
+    def marked(self, ids: list[int]) -> str:
+        """With the model's own marks for thinking and tool calls too."""
+        return self.raw([token for token in ids if token not in self._no_mark])
+
+    def raw(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
     def encode(self, text: str) -> list[int]:
         return list(
