@@ -134,6 +134,8 @@ class Episode(Message):
     ending: Ending
     error: str = ""
     """Why it failed. Its completion then has no tokens, and no reward scores it."""
+    messages: list[dict[str, Any]] = Field(default_factory=list)
+    """With tools: the parsed replies and the answers that the model read, for TRL's reward functions."""
 
 
 FinishReason = Literal["stop", "length", "abort"]
