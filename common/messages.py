@@ -69,6 +69,8 @@ class Prompt(Message):
     """The row's other columns, under their own names."""
     origin: str = ""
     """Where the row came from, such as `train.jsonl:12`."""
+    source: str = ""
+    """The `path` or `reasoning_gym` of its source, for rewards that are for some sources alone."""
 
     def identity(self, *, of_episode: bool) -> bytes:
         """Equal for rows that pose the same problem. An environment reads the other columns too."""

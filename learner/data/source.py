@@ -36,6 +36,7 @@ class OpenSource:
     def __init__(self, config: Config, info: ModelInfo, source: Rows, key: str) -> None:
         """The key is the source's place in the config, such as `data.train.0`."""
         self.key, self._seed = key, config.run.seed
+        self._name = source.path or source.reasoning_gym
         layout = config.data.layout(source)
         if source.path is None:  # the columns named in `data` are those of files
             own = source.model_dump(include={"prompt_column", "answer_column", "reference_column"})
@@ -63,7 +64,7 @@ class OpenSource:
         """Raises `BrokenRow` or `Unusable`, with the row's origin in the message."""
         origin, row = self.table[index]
         try:
-            return self._maker.make(row, origin, self.columns)
+            return self._maker.make(row, origin, self.columns).model_copy(update={"source": self._name})
         except Unusable as error:
             raise Unusable(error.reason, f"{origin}: {error}", error.tokens) from None
 
