@@ -67,7 +67,7 @@ BREAKS = {
         "tests/agents/test_episodes.py::test_an_episode_is_its_replies_with_the_observations_masked_between_them",
     ),
     "swap-skips-the-tied-head": Break(
-        "actors/engines/vllm_worker.py",
+        "actors/engines/vllm/worker.py",
         "if name not in weights:",
         "if False:",
         "tests/engines/test_contract.py::test_log_probs_match_the_model_before_and_after_a_swap[vllm-llama-1.0]",
