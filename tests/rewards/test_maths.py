@@ -141,5 +141,5 @@ def test_the_hard_answer_cases(shared_data, tmp_path):
 )
 def test_accepts_reference_solutions_and_not_those_of_other_problems(shared_data, file, column):
     data = rows(shared_data / f"{file}.jsonl")
-    assert sum(MATH.score(Sample(row[column], answer=row["answer"])) for row in data) >= 0.99 * len(data)
+    assert sum(MATH.score(Sample(row[column], answer=row["answer"])) for row in data) == len(data)
     assert sum(MATH.score(Sample(data[i][column], answer=data[i + 1]["answer"])) for i in range(60)) <= 3
