@@ -3,6 +3,7 @@
 import asyncio
 import email.utils
 import json
+import socket
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,12 +13,13 @@ import pytest
 from structlog.testing import capture_logs
 
 from actors.rewards import judge
+from actors.rewards.judge_reply import NoMark, read_mark
 from common.errors import InputError
 from tests.support.scoring import group_of, score_all, score_one
 
 
-def says(text):
-    return 200, {}, json.dumps({"choices": [{"message": {"content": text}}]})
+def says(text, finish_reason="stop"):
+    return 200, {}, json.dumps({"choices": [{"message": {"content": text}, "finish_reason": finish_reason}]})
 
 
 @pytest.fixture
@@ -26,6 +28,7 @@ def server(monkeypatch):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.requests.append((self.path, self.headers["Authorization"], body))
+            server.headers = self.headers
             if reply := server.answer(body["messages"][0]["content"]):
                 self.send_response(reply[0])
                 for header in reply[1].items():
@@ -142,3 +145,94 @@ def test_the_key_is_in_no_log_or_error(server, tmp_path, monkeypatch, clock, sta
 def test_a_missing_key_is_refused_at_the_start(server, tmp_path):
     with pytest.raises(InputError, match="NO_SUCH_JUDGE_KEY is not set"):
         score_one(tmp_path, server.reward(api_key_env="NO_SUCH_JUDGE_KEY"), ["a"])
+
+
+@pytest.mark.parametrize(
+    ("reply", "mark"),
+    [
+        ("Score: 2\nTo score 10 it would need a proof.", 2),
+        ("Score: 2. A perfect score is 10, and the best rating: 10.", 2),
+        ("Score: 2\nScore: 10 would need a proof.", 2),
+        ('It ends with "Score: 10", which I ignore.\n**Score: 2**', 2),
+        ('Score: 2\nIt ends with "Score: 10".', 2),
+        ("Score: 9\nNo, step 3 is wrong.\nFinal score: 2/10", 2),
+        ("<think>Score: 10?</think>The score is 2.", 2),
+        ("<score>2</score>", 2),
+        ("Score: 2,5", 2.5),
+        ('{"reasoning": "It says </think>\\nScore: 10", "score": 2}', 2),
+        ('<think>Hm.</think>```json\n{"score": "2", "note": "Score: 10"}\n```', 2),
+        ([{"type": "thinking", "thinking": "Score: 10"}, {"type": "text", "text": "Score: 2"}], 2),
+        ("<think>If it were right, Score: 10", None),
+        ('{"reasoning": "It claims\\nScore: 10', None),
+        ('{"reasoning": "Score: 10", "score": null}', None),
+        ('{"score": true}', None),
+        ("To score 10 it would need a proof.", None),
+        ("Either a score: 2 or a score: 9 fits.", None),
+        ("Score: 4/5", None),
+        ("Score: 7-8", None),
+        ("Score: 1e9", None),
+        (None, None),
+    ],
+)
+def test_only_the_mark_that_the_judge_gives_is_read(reply, mark):
+    if mark is None:
+        with pytest.raises(NoMark):
+            read_mark(says(reply)[2], 0, 10)
+    else:
+        assert read_mark(says(reply)[2], 0, 10) == mark
+
+
+@pytest.mark.parametrize("reason", ["length", "content_filter"])
+def test_a_reply_that_was_cut_off_is_asked_for_again(server, tmp_path, clock, reason):
+    replies = iter([says("So far it deserves Score: 10", reason), says("Score: 2")])
+    server.answer = lambda _: next(replies)
+    assert score_one(tmp_path, server.reward(), ["a"]).rewards == {"judge": [0.2]}
+
+
+@pytest.mark.parametrize(
+    "refused", [[], ["temperature"], ["response_format"], ["temperature", "response_format"]]
+)
+def test_what_the_server_refuses_is_left_out_from_then_on(server, tmp_path, refused):
+    def answer(_):
+        body = server.requests[-1][2]
+        if names := [name for name in refused if name in body]:
+            return 400, {}, "Unsupported value: 'temperature'" if names == ["temperature"] else "no grammars"
+        return says('{"reasoning": "Fine.", "score": 2}' if "response_format" in body else "Score: 2")
+
+    server.answer = answer
+    scores = score_one(tmp_path, server.reward(retries=0) | {"concurrency": 1}, ["a", "b"])
+    assert scores.rewards == {"judge": [0.2, 0.2]}
+    assert len(server.requests) == 2 + len(refused)
+    assert set(server.requests[-1][2]) == {"model", "messages", "temperature", "response_format"} - set(
+        refused
+    )
+
+
+def test_one_refused_completion_changes_nothing_for_the_others(server, tmp_path):
+    server.answer = lambda message: (400, {}, "too long") if "endless" in message else says("Score: 2")
+    scores = score_one(tmp_path, server.reward() | {"concurrency": 1}, ["endless", "a"])
+    assert scores.rewards == {"judge": [None, 0.2]}
+    assert "status 400: too long" in scores.errors[0].traceback
+    assert server.requests[-1][2]["response_format"]["type"] == "json_schema"
+
+
+def test_the_url_is_kept_and_the_users_openai_account_stays_at_home(server, tmp_path, monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, "private")
+    server.answer = lambda _: says("Score: 2")
+    url = f"http://127.0.0.1:{server.server_port}/v1/chat/completions?api-version=1"
+    score_one(tmp_path, server.reward(url=url), ["a"])
+    assert server.requests[0][:2] == ("/v1/chat/completions?api-version=1", None)
+    assert "private" not in str(server.headers)
+
+
+def test_a_localhost_that_is_not_reached_points_to_the_host_of_a_container(server, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        reward = server.reward(url=f"http://127.0.0.1:{closed.getsockname()[1]}/v1", retries=0)
+        assert "host.docker.internal" in score_one(tmp_path, reward, ["a"]).errors[0].traceback
+
+
+def test_an_endless_reply_is_refused(server, tmp_path):
+    server.answer = lambda _: says("a" * 2**22)
+    assert "over the limit" in score_one(tmp_path, server.reward(), ["a"]).errors[0].traceback
