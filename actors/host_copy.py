@@ -12,7 +12,7 @@ from common.errors import RunError
 from common.keys import Keys
 from common.messages import BadMessage, Settings, decode
 from common.weights import codec
-from common.weights.format import Announcement, chunk_name
+from common.weights.format import ADAPTER_CONFIG, ADAPTER_FOLDER, Announcement, chunk_name
 from common.weights.store import Channel, StoreError
 
 from .engines.interface import WEIGHTS_FILE
@@ -35,7 +35,10 @@ class HostCopy:
         self.digest = ""
         self._channel = Channel(connection, keys, config.weights.url)
         self._snapshots = SnapshotReader(self._channel, stop, config.run.worker_timeout_s)
-        self._path, self._lora, self._stop = folder / WEIGHTS_FILE, config.model.lora, stop
+        self._path, self._stop = folder / WEIGHTS_FILE, stop
+        if settings.adapter_config:
+            (folder / ADAPTER_FOLDER).mkdir(parents=True, exist_ok=True)
+            (folder / ADAPTER_FOLDER / ADAPTER_CONFIG).write_bytes(settings.adapter_config)
         self._file: WeightsFile | None = None
         self._held: Announcement | None = None
         """What the file is known to hold: None while it is being written."""
@@ -115,13 +118,13 @@ class HostCopy:
         changed: set[int] = set()
         if held.incarnation != latest.incarnation:
             # A restarted learner often comes back to the very weights that are here.
-            if held.digest != latest.digest or not file.settle(range(len(file.arrays)), latest.digest):
+            if held.digest != latest.digest or not file.matches(range(len(file.arrays)), latest.digest):
                 return False
         else:
             try:
                 for serial in range(held.serial + 1, latest.serial + 1):
                     self._apply(file, latest.incarnation, serial, changed)
-                if not file.settle(changed, latest.digest):
+                if not file.matches(changed, latest.digest):
                     raise BadMessage("the digest is wrong")
             except (BadMessage, StoreError) as error:
                 self._metrics["failed_differences"] += 1
@@ -147,12 +150,12 @@ class HostCopy:
             # Making a large file can outlast the learner's patience, so a second try must not repeat it.
             if self._file is None or snapshot.tensors != tensors:
                 self._file, tensors = None, snapshot.tensors  # frees the old file's space first
-                self._file = WeightsFile(self._path, tensors, self._lora)
+                self._file = WeightsFile(self._path, tensors)
             if not self._snapshots.read(snapshot, self._file.arrays):
                 continue
             self._metrics["snapshots"] += 1
             self._metrics["fetched_bytes"] += sum(spec.nbytes for spec in snapshot.tensors)
-            if self._file.settle(range(len(snapshot.tensors)), snapshot.of.digest):
+            if self._file.matches(range(len(snapshot.tensors)), snapshot.of.digest):
                 log.info("loaded a snapshot", version=snapshot.of.version)
                 self._held = snapshot.of
                 return snapshot.of

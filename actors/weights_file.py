@@ -1,18 +1,24 @@
-"""A safetensors file that is patched in place, and the tensors that LoRA keeps beside it."""
+"""A generator's safetensors files, patched in place: the model, and with LoRA the adapter beside it."""
 
 import json
 import mmap
 import os
-import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from common.config.model import LoraConfig
 from common.errors import RunError
-from common.weights.format import DTYPES, LORA_A, LORA_B, Bits, Digests, TensorSpec
+from common.weights.format import (
+    ADAPTER_FILE,
+    ADAPTER_FOLDER,
+    ADAPTER_PREFIX,
+    DTYPES,
+    Bits,
+    Digests,
+    TensorSpec,
+)
 
 
 def _header(specs: Sequence[TensorSpec]) -> bytes:
@@ -41,45 +47,28 @@ def _map(file: IO[bytes], specs: Sequence[TensorSpec]) -> dict[str, Bits]:
 
 
 class WeightsFile:
-    def __init__(self, path: Path, specs: Sequence[TensorSpec], lora: LoraConfig | None) -> None:
-        """Make the file anew, full of zeros."""
-        self._specs = {spec.name: spec for spec in specs}
-        self._adapted = [name.removesuffix(LORA_A) for name in self._specs if name.endswith(LORA_A)]
-        if self._adapted and lora is None:
-            raise RunError("The learner published an adapter, but the run's settings have no model.lora.")
-        self._scale = lora.alpha / lora.rank if lora else 0.0
-        aside = {name + suffix for name in self._adapted for suffix in ("", LORA_A, LORA_B)}
+    def __init__(self, path: Path, specs: Sequence[TensorSpec]) -> None:
+        """Make the files anew, full of zeros."""
+        files: dict[Path, list[TensorSpec]] = {path: []}
+        for spec in specs:
+            is_adapter = spec.name.startswith(ADAPTER_PREFIX)
+            files.setdefault(path.parent / ADAPTER_FOLDER / ADAPTER_FILE if is_adapter else path, []).append(
+                spec
+            )
+        arrays: dict[str, Bits] = {}
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.unlink(missing_ok=True)  # whoever has the old file mapped keeps it whole
-            # The second file has no name, so no engine can take the bare base for weights.
-            with path.open("w+b") as file, tempfile.TemporaryFile(dir=path.parent) as second:
-                self._merged = _map(file, [s for s in specs if not s.name.endswith((LORA_A, LORA_B))])
-                self._published = self._merged | _map(second, [s for s in specs if s.name in aside])
+            for each, its_specs in files.items():
+                each.parent.mkdir(parents=True, exist_ok=True)
+                each.unlink(missing_ok=True)  # whoever has the old file mapped keeps it whole
+                with each.open("w+b") as file:
+                    arrays |= _map(file, its_specs)
         except OSError as error:
             size = sum(spec.nbytes for spec in specs)
             raise RunError(f"Cannot keep {size:,} bytes of weights in {path.parent}: {error}") from None
-        self.arrays = [self._published[spec.name] for spec in specs]
-        """The tensors as the learner published them, in its order."""
+        self.arrays = [arrays[spec.name] for spec in specs]
+        """The tensors in the learner's order."""
         self._digests = Digests(specs)
 
-    def settle(self, changed: Collection[int], digest: str) -> bool:
-        """After these tensors were written: if the digest is right, finish the file and return True."""
-        if self._digests.refresh(self.arrays, changed) != digest:
-            return False
-        order = list(self._specs)
-        names = {order[index] for index in changed}
-        for name in self._adapted:
-            if names & {name, name + LORA_A, name + LORA_B}:
-                self._merge(name)
-        return True
-
-    def _merge(self, name: str) -> None:
-        import torch  # only LoRA needs it
-
-        def view(arrays: dict[str, Bits], name: str) -> torch.Tensor:
-            spec = self._specs[name]
-            return torch.from_numpy(arrays[name]).view(getattr(torch, spec.dtype)).view(spec.shape)
-
-        base, a, b = (view(self._published, name + suffix) for suffix in ("", LORA_A, LORA_B))
-        view(self._merged, name).copy_((b.float() @ a.float()).mul_(self._scale).add_(base))
+    def matches(self, changed: Collection[int], digest: str) -> bool:
+        """Whether the files have this digest, now that these tensors were written."""
+        return self._digests.refresh(self.arrays, changed) == digest

@@ -271,6 +271,8 @@ class Settings(Message):
     files: dict[str, bytes]
     """The model's config and tokenizer, by file name. Never code."""
     training_rows: int = 0
+    adapter_config: bytes = b""
+    """With LoRA, peft's `adapter_config.json`."""
 
 
 class WorkerStatus(Message):

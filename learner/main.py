@@ -179,14 +179,14 @@ class _Learner:
 
     def _settings(self) -> Settings:
         # Tasks from before a resume may be longer than today's settings allow.
-        wanted = self.config.data.max_prompt_tokens + self.config.longest_completion
-        wanted = max(wanted, self.state.ledger.longest_sequence())
+        wanted = max(self.config.longest_sequence, self.state.ledger.longest_sequence())
         return Settings(
             config=self.config,
             dtype=self.trainer.policy.dtype,
             context_length=min(wanted, self.info.context_length or wanted),
             stop_ids=self.info.stop_ids,
             files=self.info.files(),
+            adapter_config=self.trainer.policy.adapter_config,
             training_rows=self.data.rows,
         )
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common.errors import RunError
 from common.weights import codec
-from common.weights.format import DTYPES, LORA_A, LORA_B, Announcement, Bits, Digests, TensorSpec
+from common.weights.format import DTYPES, Announcement, Bits, Digests, TensorSpec
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -31,14 +31,6 @@ def _spec(name: str, tensor: Tensor) -> TensorSpec:
 
 def _bits(tensor: Tensor) -> Tensor:
     return tensor.detach().contiguous().view(-1).view(_INTEGERS[tensor.element_size()])
-
-
-def _check_adapters(specs: list[TensorSpec]) -> None:
-    shapes = {spec.name: spec.shape for spec in specs}
-    for name in {name.rpartition(".")[0] for name in shapes if name.endswith((LORA_A, LORA_B))}:
-        base, a, b = (shapes.get(name + suffix, ()) for suffix in ("", LORA_A, LORA_B))
-        if not (len(a) == len(b) == 2 and a[0] == b[1] and base == (b[0], a[1])):
-            raise RunError(f"The adapter of {name} does not fit it: B {b} times A {a} is not {base}.")
 
 
 def _compare_on_host(old: Bits, tensor: Tensor) -> tuple[int, Bits | None, Bits]:
@@ -72,7 +64,6 @@ class PublishedWeights:
         self._index = {spec.name: index for index, spec in enumerate(self.specs)}
         if len(self._index) != len(self.specs):
             raise RunError("Two of the tensors to publish have the same name.")
-        _check_adapters(self.specs)
         self.nbytes = sum(array.nbytes for array in self._arrays)
         self._size = sum(array.size for array in self._arrays)
         self._digests = Digests(self.specs)

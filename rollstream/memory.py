@@ -10,10 +10,11 @@ from transformers import AutoModelForCausalLM
 from common.attention_shape import cache_values
 from common.config import Config
 from common.errors import InputError, first_line
+from common.models.adapters import add_adapter
 from learner.ledger import Ledger
 from learner.model_info import ModelInfo
 from learner.policy.head import logits_at_once
-from learner.policy.loading import add_adapter, choose_dtype, refuse_quantised
+from learner.policy.loading import choose_dtype, refuse_quantised
 
 
 def estimate_memory(config: Config, info: ModelInfo, prompt_tokens: int) -> dict[str, dict[str, int]]:

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from common.messages import Completion, Settings, TokenIds
-
-WEIGHTS_FILE = "model.safetensors"
+from common.weights.format import WEIGHTS_FILE as WEIGHTS_FILE
 
 
 @dataclass(frozen=True)
@@ -15,7 +14,8 @@ class EngineStart:
     folder: Path
     """The model's files, with its weights in `WEIGHTS_FILE`: checkpoint names, without a tied head.
 
-    The generator rewrites that file in place while the engine samples, so the engine keeps its own copy.
+    With LoRA those are the frozen base, and `ADAPTER_FOLDER` holds the adapter in peft's format.
+    The generator rewrites the files in place while the engine samples, so the engine keeps its own copy.
     """
     version: int
     seed: int

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from common.models.adapters import adapted_layers
+
 _TYPICAL_ROWS = 64
 
 
@@ -22,22 +24,32 @@ class PackedLinears:
         linears = (module for module in model.modules() if type(module) is nn.Linear)
         self._layers = [layer for layer in linears if applies and layer.weight.dtype == torch.bfloat16]
         self._packed = self.pack([(layer.weight, layer.weight) for layer in self._layers])
-        for index, layer in enumerate(self._layers):
-            layer.forward = functools.partial(self._forward, index)  # type: ignore[method-assign]
+        for layer in self._layers:
+            layer.forward = functools.partial(self._forward, layer)  # type: ignore[method-assign]
+        for adapted in adapted_layers(model).values():
+            if adapted.base_layer in self._packed:
+                adapted.add_product = functools.partial(self._add_product, adapted.base_layer)
 
-    def pack(self, weights: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    def pack(self, weights: list[tuple[Tensor, Tensor]]) -> dict[nn.Linear, Tensor]:
         """Lay out new values, given beside the model's tensors. Sampling may go on meanwhile."""
         values = {id(tensor): value for tensor, value in weights}
-        return [
-            torch.ops.mkldnn._reorder_linear_weight(values[id(layer.weight)].bfloat16(), _TYPICAL_ROWS)
+        return {
+            layer: torch.ops.mkldnn._reorder_linear_weight(values[id(layer.weight)].bfloat16(), _TYPICAL_ROWS)
             for layer in self._layers
-        ]
+            if id(layer.weight) in values
+        }
 
-    def use(self, packed: list[Tensor]) -> None:
-        self._packed = packed
+    def use(self, packed: dict[nn.Linear, Tensor]) -> None:
+        self._packed |= packed
 
-    def _forward(self, index: int, inputs: Tensor) -> Tensor:
+    def _forward(self, layer: nn.Linear, inputs: Tensor) -> Tensor:
         outputs: Tensor = torch.ops.mkldnn._linear_pointwise(
-            inputs, self._packed[index], self._layers[index].bias, "none", [], ""
+            inputs, self._packed[layer], layer.bias, "none", [], ""
+        )
+        return outputs
+
+    def _add_product(self, layer: nn.Linear, term: Tensor, rows: Tensor) -> Tensor:
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise.binary(
+            rows, term, self._packed[layer], None, "add"
         )
         return outputs

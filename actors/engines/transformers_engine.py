@@ -6,18 +6,20 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import psutil
+import structlog
 import torch
 
 from common.allocator import keep_freed_memory
-from common.errors import InputError, RunError
+from common.attention_shape import cache_values
+from common.errors import RunError
 from common.messages import Completion, TokenIds
 
 from ..gpu_claim import memory_share
 from .batch import Batch, Request
-from .decoder import Decoder
+from .decoder import choose_decoder
 from .drafts import Draft, check_endings, scored, token_limit
 from .interface import Engine, EngineStart
 from .packed_linears import PackedLinears
@@ -26,7 +28,6 @@ from .watchdog import Watchdog
 
 _MOST_COMPLETIONS = 256
 _CLOSE_S = 10
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}  # of logits, relative to their spread
 
 T = TypeVar("T")
 
@@ -51,10 +52,15 @@ class TransformersEngine:
             raise RunError(f"the transformers engine cannot load the model: {error}") from error
         if device.type == "cpu":
             keep_freed_memory()
-        self._vocabulary = self._model.get_input_embeddings().num_embeddings
+        self._vocabulary = self._model.get_input_embeddings().weight.shape[0]
         self._linears = PackedLinears(self._model)
-        self._decoder, bytes_per_token = _checked_decoder(self._model, settings.context_length)
-        fitting = int(_cache_budget(device) / (bytes_per_token * settings.context_length))
+        self._decoder, self.path, reason = choose_decoder(self._model, settings.context_length)
+        if reason:
+            structlog.get_logger().warning(
+                f"the engine takes the {self.path} path, which is slower", reason=reason
+            )
+        bytes_per_token = cache_values(self._model.config.get_text_config()) * self._model.dtype.itemsize
+        fitting = int(_cache_budget(device) / max(bytes_per_token * settings.context_length, 1))
         self.capacity = settings.config.generator.max_completions or min(max(fitting, 1), _MOST_COMPLETIONS)
         random = torch.Generator(device).manual_seed(start.seed)
         self._batch = Batch(self._decoder, random, settings.stop_ids, self.capacity, start.version)
@@ -141,33 +147,6 @@ class TransformersEngine:
             self._watchdog.note_progress()  # scoring is progress too
             del command  # a swap's holds the new weights
         return True
-
-
-@torch.no_grad()
-def _checked_decoder(model: Any, context_length: int) -> tuple[Decoder, int]:
-    """A decoder that has matched plain forward passes on a ragged batch, and its cache's bytes per token."""
-    vocabulary = model.get_input_embeddings().num_embeddings
-    ids = torch.randint(vocabulary, (2, min(12, context_length)), generator=torch.Generator().manual_seed(0))
-    long, short = ids[0].tolist(), ids[1, : max(2, ids.shape[1] // 3)].tolist()
-    try:
-        plain = [model(torch.tensor([row], device=model.device)).logits[0, -2:] for row in (long, short)]
-        decoder = Decoder(model, context_length)
-        first = decoder.prefill([(long[:-1], range(1)), (short[:-1], range(1, 2))])
-        second = decoder.decode([long[-1], short[-1]], [len(long) - 1, len(short) - 1])
-        expected, found = torch.stack(plain).float(), torch.stack([first, second], dim=1).float()
-        if not expected.isfinite().all():
-            raise RunError("the model's logits are not finite: its weights are broken")
-        if not (found - expected).std() <= _TOLERANCE[model.dtype] * expected.std():
-            raise ValueError("its logits in a batch differ from those of a plain forward pass")
-        if not (bytes_per_token := decoder.bytes_per_token()):
-            raise ValueError("it keeps no attention cache")
-    except (ValueError, TypeError, AttributeError, LookupError, RuntimeError) as error:
-        raise InputError(
-            f"the transformers engine cannot sample this {model.config.model_type} model exactly "
-            f"({error}); use generator.engine=vllm"
-        ) from error
-    decoder.clear()
-    return decoder, bytes_per_token
 
 
 def _cache_budget(device: torch.device) -> float:

@@ -1,10 +1,13 @@
 """Settings of the model."""
 
-from typing import Any, Literal
+import re
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from .fields import Location, LocationOrName, Options, Section
+
+ALL_LINEAR = "all-linear"
 
 
 class LoraConfig(Section):
@@ -12,8 +15,44 @@ class LoraConfig(Section):
     """Rank of the adapter matrices."""
     alpha: float = Field(32, gt=0)
     """The adapter's product is scaled by `alpha / rank`."""
-    target_modules: list[str] | Literal["all-linear"] = "all-linear"
-    """Names of the linear layers that get an adapter."""
+    use_rslora: bool = False
+    """Scale by `alpha / sqrt(rank)` instead."""
+    dropout: float = 0.0
+    """Only 0: with dropout, the learner would train another policy than the one that was sampled."""
+    target_modules: list[str] | str = ALL_LINEAR
+    """The linear layers to adapt: a list of their names' ends, or a regular expression for whole names."""
+    target_parameters: list[str] = Field(default_factory=list)
+    """Bare parameters that get an adapter, such as `experts.gate_up_proj` and `experts.down_proj`."""
+    modules_to_save: list[str] = Field(default_factory=list)
+    """Modules that are trained whole and saved with the adapter, such as `lm_head`."""
+    rank_pattern: dict[str, PositiveInt] = Field(default_factory=dict)
+    """Another rank for the layers whose names end in a pattern."""
+    alpha_pattern: dict[str, PositiveFloat] = Field(default_factory=dict)
+    """Another `alpha` for the layers whose names end in a pattern."""
+    adapter: LocationOrName | None = None
+    """A peft adapter to go on from, as a hub id or a folder. It brings all the settings above."""
+
+    @field_validator("dropout")
+    @classmethod
+    def _refuse_dropout(cls, dropout: float) -> float:
+        if dropout:
+            raise ValueError(
+                "must be 0: generators sample without dropout, so the learner would train another policy "
+                "than the one that was sampled"
+            )
+        return dropout
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        targets = [self.target_modules] if isinstance(self.target_modules, str) else []
+        for pattern in [*targets, *self.rank_pattern, *self.alpha_pattern]:
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(f"'{pattern}' is not a regular expression: {error}") from None
+        if self.adapter and (others := self.model_dump(exclude={"adapter"}, exclude_defaults=True)):
+            raise ValueError(f"{min(others)} would have no effect: the adapter brings its own settings")
+        return self
 
 
 class ModelConfig(Section):
@@ -36,3 +75,8 @@ class ModelConfig(Section):
         trusted = bool(self.options.get("trust_remote_code"))
         pinned = {"code_revision": self.revision} if trusted and self.revision else {}
         return {"trust_remote_code": trusted, **pinned}
+
+    @property
+    def kernel_options(self) -> dict[str, Any]:
+        """Arguments of `from_pretrained` that choose how layers are computed. A saved config lacks them."""
+        return {key: value for key, value in self.options.items() if key.endswith("_implementation")}

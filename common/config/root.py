@@ -122,3 +122,7 @@ class Config(Section):
     def longest_completion(self) -> int:
         limits = [held_out.max_new_tokens or 0 for held_out in self.data.eval.values()]
         return max([self.sampling.max_new_tokens, *limits])
+
+    @property
+    def longest_sequence(self) -> int:
+        return self.data.max_prompt_tokens + self.longest_completion

@@ -30,7 +30,11 @@ DTYPES = {
 }
 """By torch's name: the name in a safetensors file, and the width in bytes."""
 
-LORA_A, LORA_B = ".lora_A", ".lora_B"
+WEIGHTS_FILE = "model.safetensors"
+ADAPTER_FOLDER, ADAPTER_CONFIG, ADAPTER_FILE = "adapter", "adapter_config.json", "adapter_model.safetensors"
+"""Where a generator keeps a LoRA adapter, in peft's format."""
+ADAPTER_PREFIX = "base_model.model."
+"""An adapter's tensors are published under peft's names, which all begin with this."""
 
 
 class TensorSpec(Message):

@@ -2,21 +2,19 @@
 
 import copy
 import re
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import save_torch_state_dict
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
-from transformers.pytorch_utils import Conv1D
 
-from common.errors import InputError
+from common.models.adapters import adapter_weights
+from common.models.checkpoint_names import base_names, in_checkpoint_layout, plain_name
+from common.models.merging import merge
 
-from .loading import adapted_layers
 from .ranks import whole
 
 
@@ -25,43 +23,20 @@ class Exporter:
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         self._model, self._dtype = model, dtype
-        state = model.state_dict(keep_vars=True)
-        embedding = model.get_input_embeddings()
-        owners = {id(tensor): name for name, tensor in reversed(state.items())}
-        owners |= {id(m.weight): f"{name}.weight" for name, m in model.named_modules() if m is embedding}
-        ignored = model._keys_to_ignore_on_save or ()
-        self._names = [
-            name
-            for name, tensor in state.items()
-            if owners[id(tensor)] == name and ".lora_" not in name and name not in ignored
-        ]
-        self._adapted = {
-            self._renamed(f"{name}.weight", module.base_layer.weight): module
-            for name, module in adapted_layers(model).items()
-        }
+        self._names = base_names(model)
 
     def base(self) -> Iterator[tuple[str, Tensor]]:
         """Copies of everything but the adapter, with one name for tied weights."""
         state = self._model.state_dict(keep_vars=True)
-        # A conversion may join or split the tensors of a layer, so it gets a whole layer at a time.
-        for _, names in groupby(self._names, key=lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
-            layer = {name.replace(".base_layer.", "."): self._copy(state[name]) for name in names}
-            for name, tensor in revert_weight_conversion(self._model, layer).items():
-                is_part = tensor.untyped_storage().nbytes() != tensor.nbytes
-                yield name, (tensor.clone() if is_part else tensor).contiguous()
+        return self._copies((plain_name(name), whole(state[name])) for name in self._names)
 
-    def adapter(self) -> Iterator[tuple[str, Tensor]]:
-        """Copies of A and B, such that B @ A has the layout of the weight that they adapt."""
-        for name, module in self._adapted.items():
-            for suffix, factor in zip(("lora_A", "lora_B"), _factors(module), strict=True):
-                yield f"{name}.{suffix}", factor.clone(memory_format=torch.contiguous_format)
+    def adapter(self) -> dict[str, Tensor]:
+        """Copies of the adapter's weights, in float32, as peft's file has them."""
+        return {name: whole(weight).clone() for name, weight in adapter_weights(self._model).items()}
 
     def merged(self) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in self.base():
-            if module := self._adapted.get(name):
-                a, b = _factors(module)
-                tensor = (tensor.float() + module.scaling["default"] * (b @ a)).to(self._dtype)
-            yield name, tensor
+        """Copies of everything, on the CPU, with the adapter added."""
+        return self._copies(merge(self._model, self._names, lambda tensor: whole(tensor).cpu()))
 
     def save(self, folder: Path, tensors: dict[str, Tensor], tokenizer: Any) -> None:
         """As `save_pretrained`, which would record the master weights' dtype and edit the live config."""
@@ -77,19 +52,13 @@ class Exporter:
         tokenizer.save_pretrained(folder)
         save_torch_state_dict(tensors, folder, metadata={"format": "pt"})
 
-    def _copy(self, tensor: Tensor) -> Tensor:
-        return whole(tensor).to(self._dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+    def _copies(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        copies = ((name, tensor.to(self._dtype_of(name, tensor), copy=True)) for name, tensor in tensors)
+        return in_checkpoint_layout(self._model, copies)
 
-    def _renamed(self, name: str, weight: Tensor) -> str:
-        converted = revert_weight_conversion(self._model, {name: weight})
-        if len(converted) != 1 or not torch.equal(next(iter(converted.values())), weight):
-            raise InputError(
-                f"model.lora.target_modules: '{name}' has another layout in this model's checkpoints, "
-                "so generators could not merge its adapter; list other layers"
-            )
-        return str(next(iter(converted)))
-
-
-def _factors(module: Any) -> tuple[Tensor, Tensor]:
-    a, b = whole(module.lora_A["default"].weight), whole(module.lora_B["default"].weight)
-    return (b.T, a.T) if isinstance(module.base_layer, Conv1D) else (a, b)
+    def _dtype_of(self, name: str, tensor: Tensor) -> torch.dtype:
+        """Some models keep a few tensors in float32, such as the bias that chooses among experts."""
+        precise = self._model._keep_in_fp32_modules_strict or ()
+        if not tensor.is_floating_point() or any(re.search(p.replace("*", ".*"), name) for p in precise):
+            return tensor.dtype
+        return self._dtype

@@ -1,4 +1,4 @@
-"""Choosing the precision, and loading a model and its adapter."""
+"""Choosing the precision, and loading the model that the run names."""
 
 import copy
 from collections.abc import Iterator
@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM
-from transformers.pytorch_utils import Conv1D
-from transformers.utils import logging
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from common.config.model import LoraConfig, ModelConfig
+from common.config import Config
+from common.config.model import ModelConfig
 from common.errors import InputError, first_line
+from common.models import loading
 from learner.model_info import ModelInfo
 
 
@@ -33,25 +34,21 @@ def refuse_quantised(model: ModelConfig, info: ModelInfo) -> None:
         raise InputError(f"model.name: '{model.name}' is quantised; name its full-precision original")
 
 
-def load_model(model: ModelConfig, info: ModelInfo, dtype: torch.dtype) -> Any:
-    """The original weights, on the CPU, with dropout off."""
-    refuse_quantised(model, info)
-    options = {"revision": model.revision, "trust_remote_code": False, **copy.deepcopy(model.options)}
-    if getattr(info.config.get_text_config(), "attn_logit_softcapping", None):
-        options.setdefault("attn_implementation", "eager")  # SDPA would drop the cap without a word.
-    options |= {"dtype": dtype, "output_loading_info": True}
-    logging.disable_progress_bar()
+def load_model(config: Config, info: ModelInfo, dtype: torch.dtype, *, weights: bool = True) -> Any:
+    """The original model on the CPU, or without `weights` on the meta device."""
+    given = config.model
+    refuse_quantised(given, info)
+    options = {"revision": given.revision, "trust_remote_code": False, **copy.deepcopy(given.options)}
+    options.pop("dtype", None)
     try:
-        outcome: Any = AutoModelForCausalLM.from_pretrained(model.name, **options)
+        if weights:
+            model = loading.load_model(given.name, info.config, dtype, **options)
+        else:
+            model = loading.skeleton(info.config, given.code_options, dtype, **given.kernel_options)
     except (OSError, ValueError, TypeError, ImportError, RuntimeError, SafetensorError) as error:
-        raise InputError(f"model.name: cannot load '{model.name}': {first_line(error)}") from None
-    loaded, report = outcome
-    if missing := report["missing_keys"]:
-        raise InputError(
-            f"model.name: '{model.name}' lacks {len(missing)} of a language model's weights, "
-            f"such as {min(missing)}; name a complete checkpoint of a causal language model"
-        )
-    return loaded.eval()
+        raise InputError(f"model.name: cannot load '{given.name}': {first_line(error)}") from None
+    loading.fix_rotary_frequencies(model, config.longest_sequence)
+    return model
 
 
 def round_as_autocast_does(model: Any, dtype: torch.dtype) -> None:
@@ -62,47 +59,31 @@ def round_as_autocast_does(model: Any, dtype: torch.dtype) -> None:
             module.to(dtype)
 
 
-def add_adapter(model: Any, lora: LoraConfig) -> Any:
-    """Freeze the model and add float32 adapters in place. Returns peft's settings, for saving."""
-    import peft  # Slow to import, and only LoRA needs it.
+class StartingAdapter:
+    """The adapter as it was before training. With it in place, the policy is its own reference model."""
 
-    settings = peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha,  # type: ignore[arg-type]
-        target_modules=lora.target_modules,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        task_type="CAUSAL_LM",
-    )
-    head = model.get_output_embeddings()
-    try:
-        wrapper = peft.get_peft_model(model, settings).eval()
-    except ValueError as error:
-        raise InputError(f"model.lora.target_modules: {first_line(error)}") from None
-    for name, module in adapted_layers(model).items():
-        module.cast_input_dtype_enabled = False  # Autocast would only cast it back.
-        if module.base_layer is head or not isinstance(module.base_layer, torch.nn.Linear | Conv1D):
-            raise InputError(
-                f"model.lora.target_modules: '{name}' cannot have an adapter; "
-                "list linear layers other than the output layer, such as [q_proj, v_proj]"
-            )
-    return wrapper.peft_config["default"]
+    def __init__(self, parameters: dict[str, torch.nn.Parameter]) -> None:
+        self._parameters = list(parameters.values())
+        self._values = self._read()
 
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        trained = self._read()
+        self._write(self._values)
+        try:
+            yield
+        finally:
+            self._write(trained)
 
-def adapted_layers(model: Any) -> dict[str, Any]:
-    return {name: module for name, module in model.named_modules() if hasattr(module, "base_layer")}
+    def _shards(self) -> list[Tensor]:
+        return [p.detach().to_local() if isinstance(p, DTensor) else p.detach() for p in self._parameters]
 
+    def _read(self) -> list[Tensor]:
+        return [shard.to("cpu", copy=True) for shard in self._shards()]
 
-@contextmanager
-def adapter_off(model: Any) -> Iterator[None]:
-    """peft's own switch also freezes the adapter, and a sharded model would remember that."""
-    layers = adapted_layers(model).values()
-    for layer in layers:
-        layer.set_scale("default", 0)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.set_scale("default", 1)
+    def _write(self, values: list[Tensor]) -> None:
+        for shard, value in zip(self._shards(), values, strict=True):
+            shard.copy_(value)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

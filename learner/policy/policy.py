@@ -17,14 +17,17 @@ from torch.distributed.fsdp import FSDPModule
 
 from common.allocator import keep_freed_memory
 from common.config import Config
+from common.models.adapters import add_adapter, config_file
+from common.models.loading import tower_names, untie
+from common.weights.format import ADAPTER_CONFIG, ADAPTER_FILE
 from learner.model_info import ModelInfo
 from learner.rows import Loss, Row, RowResult
 
 from . import state
 from .export import Exporter
-from .loading import adapter_off, add_adapter, autocast, choose_dtype, load_model, round_as_autocast_does
+from .loading import StartingAdapter, autocast, choose_dtype, load_model, round_as_autocast_does
 from .memory import memory_advice
-from .network import Network
+from .network import FAST, Network
 from .packing import MicroBatch, plan
 from .ranks import Ranks, whole
 from .rate import matmul_rate
@@ -59,20 +62,29 @@ class Policy:
 
         torch.manual_seed(config.run.seed)
         lora = config.model.lora
-        model = load_model(config.model, info, self._dtype if lora else torch.float32)
-        self._adapter = add_adapter(model, lora) if lora else None
+        # Of sharded ranks only the first reads the weights, so the host holds one model and not one a rank.
+        self._reads_weights = self.rank == 0 or not self._sharded
+        model = load_model(config, info, self._dtype if lora else torch.float32, weights=self._reads_weights)
+        self.adapter_config = config_file(add_adapter(model, lora)) if lora else b""
+        """With LoRA, peft's `adapter_config.json`."""
+        if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+            untie(info.config)  # for the generators: an adapter can end a tie
         self._exporter = Exporter(model, self._dtype)
         self._network = Network(model)
         self._reference: Network | None = None
         with memory_advice(_SMALLER_MODEL):
             if not self._sharded:
                 self._network.to(self.device)
-            choices = self._ranks.gather(choose_route(self._network, self.device, self._dtype))
+            mine = (
+                choose_route(self._network, self.device, self._dtype) if self._reads_weights else (FAST, None)
+            )
+            choices = self._ranks.gather(mine)
             self._route, reason = min(choices, key=lambda choice: (choice[0].packed, choice[0].chunked))
             self._place(self._network)
         if self.device.type == "cpu":
             keep_freed_memory()
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._starting_adapter = StartingAdapter(self._parameters) if lora else None
         self._optimizer = torch.optim.AdamW(self._parameters.values(), fused=True)
         self.configure(config)
         path = "fast" if self._route.packed else "plain"
@@ -89,19 +101,21 @@ class Policy:
         )
         if not config.algorithm.needs_reference:
             self._reference = None
-        elif self._adapter is None and self._reference is None:
+        elif not self.adapter_config and self._reference is None:
             with torch.random.fork_rng(devices=[]), memory_advice(_SMALLER_MODEL):
-                model = load_model(config.model, self._info, torch.float32).requires_grad_(False)
+                model = load_model(config, self._info, torch.float32, weights=self._reads_weights)
+                model.requires_grad_(False)
                 if not self._sharded:
                     round_as_autocast_does(model, self._dtype)
                 self._reference = Network(model)
                 self._place(self._reference)
 
     def score(self, rows: Sequence[Row], *, reference: bool = False) -> list[Tensor]:
-        network = self._reference if reference and self._adapter is None else self._network
+        start = self._starting_adapter if reference else None
+        network = self._reference if reference and not start else self._network
         if network is None:
             raise RuntimeError("the reference was not loaded, because the algorithm did not ask for it")
-        with torch.no_grad(), adapter_off(network) if reference else nullcontext():
+        with torch.no_grad(), start.in_place() if start else nullcontext():
             return [result.log_probs for result in self._run(network, rows, None, False)]
 
     def backward(self, rows: Sequence[Row], loss: Loss, *, entropy_gradient: bool = False) -> list[RowResult]:
@@ -134,10 +148,11 @@ class Policy:
 
         Another thread may read them until `before_update` returns. Only the first rank need read them.
         """
-        base = self._exporter.base() if frozen or self._adapter is None else ()
-        tensors = chain(base, self._exporter.adapter())
-        if self._sharded:  # Gathering is a collective, which must not run beside those of the next step.
+        base = self._exporter.base() if frozen or not self.adapter_config else ()
+        if self._sharded:
             self._ranks.meet()
+        tensors = chain(base, self._exporter.adapter().items())
+        if self._sharded:  # Gathering is a collective, which must not run beside those of the next step.
             return [(name, tensor.cpu()) for name, tensor in tensors if self.rank == 0]
         return tensors
 
@@ -147,26 +162,23 @@ class Policy:
     def load_state(self, folder: Path, *, weights_only: bool = False) -> None:
         self.before_update()
         with memory_advice(_SMALLER_MODEL):
-            state.load(folder, self._parameters, None if weights_only else self._optimizer, self._ranks)
+            optimizer = None if weights_only else self._optimizer
+            state.load(folder, self._parameters, optimizer, self._ranks, tower_names(self._network.model))
         self._optimizer.zero_grad()
 
     def save_model(self, folder: Path, adapter_folder: Path) -> None:
         """Write the model for `from_pretrained`; with LoRA, merged, and the adapter for peft as well."""
         self._ranks.meet()
         first = self.rank == 0
-        tensors = {name: tensor.cpu() for name, tensor in self._exporter.merged() if first}
-        adapter = {
-            f"base_model.model.{name.replace('.default.', '.')}": whole(parameter).cpu()
-            for name, parameter in self._parameters.items()
-            if self._adapter
-        }
+        tensors = {name: tensor for name, tensor in self._exporter.merged() if first}
+        adapter = {name: tensor.cpu() for name, tensor in self._exporter.adapter().items()}
         with state.writing(folder, self._ranks):
             if first:
                 self._exporter.save(folder, tensors, self._info.tokenizer)
-            if first and self._adapter:
-                self._adapter.save_pretrained(str(adapter_folder))
+            if first and adapter:
                 self._info.tokenizer.save_pretrained(adapter_folder)
-                save_file(adapter, adapter_folder / "adapter_model.safetensors", {"format": "pt"})
+                (adapter_folder / ADAPTER_CONFIG).write_bytes(self.adapter_config)
+                save_file(adapter, adapter_folder / ADAPTER_FILE, {"format": "pt"})
 
     def take_timings(self) -> dict[str, float]:
         """This rank's seconds since the last call, and the tokens and arithmetic of all ranks."""

@@ -70,11 +70,32 @@ class Ranks:
         mesh = init_device_mesh(self.device.type, (self.size,))
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in [*reversed(network.layers), network]:
+            self._copy_from_first(module)
             fully_shard(module, mesh=mesh, mp_policy=precision)
             assert isinstance(module, FSDPModule)
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
             module.set_reduce_scatter_unused_params(True)  # Ranks may use different experts.
+
+    def _copy_from_first(self, module: torch.nn.Module) -> None:
+        """Put the first rank's tensors of this module on every device. The others have only their shapes."""
+        places = [
+            (owner, name, tensor)
+            for owner in module.modules()
+            for name, tensor in (*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False))
+            if not isinstance(tensor, DTensor)
+        ]
+        dtypes = self.broadcast([tensor.dtype for _, _, tensor in places])
+        copies: dict[Tensor, Tensor] = {}  # Tied weights get one copy, and so stay tied.
+        for (owner, name, tensor), dtype in zip(places, dtypes, strict=True):
+            if tensor not in copies:
+                value = torch.empty(tensor.shape, dtype=dtype, device=self.device)
+                if self.rank == 0:
+                    value.copy_(tensor.detach())
+                distributed.broadcast(value, src=0)
+                is_weight = isinstance(tensor, torch.nn.Parameter)
+                copies[tensor] = torch.nn.Parameter(value, tensor.requires_grad) if is_weight else value
+            setattr(owner, name, copies[tensor])
 
 
 def whole(tensor: Tensor) -> Tensor:

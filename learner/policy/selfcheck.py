@@ -1,16 +1,19 @@
 """Finds out at the start how much of the fast path gives a model's own results."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from common.attention_shape import heads_of
 from common.errors import first_line
+from common.models.layers import attention_windows, why_not_packable
 from learner.rows import Row
 
 from .attention import TreeAttention, UnsupportedError, has_kernel
 from .loading import autocast
-from .network import Network, Route
+from .network import FAST, OWN_LOGITS, PADDED, Network, Route
 from .packing import MicroBatch, Tree
 
 _TOLERANCE = {
@@ -20,24 +23,42 @@ _TOLERANCE = {
 """The error allowed, as a share of how much the results vary."""
 
 
+def expected_route(model: Any) -> tuple[Route, str | None]:
+    """The fastest route that the model's config and class allow, and why it is not the fast path.
+
+    It needs no weights. `choose_route` may still find that the model needs a slower one.
+    """
+    config = model.config.get_text_config()
+    reason = why_not_packable(model)
+    if getattr(config, "attn_logit_softcapping", None):
+        reason = "its attention is soft-capped"
+    elif any(name.endswith("sinks") for name, _ in model.named_parameters()):
+        reason = "its attention has sinks"
+    elif not (reason or model.get_decoder().is_backend_compatible()):
+        reason = "its attention cannot be replaced"
+    return PADDED if reason else FAST, reason
+
+
 def choose_route(network: Network, device: torch.device, dtype: torch.dtype) -> tuple[Route, str | None]:
     """The fastest exact route for training on `device` in `dtype`, and why it is not the fast path.
 
     The model is probed where it lies and in its weights' own dtype, which is the sharpest test.
     """
-    route = Route(packed=False, chunked=False)
+    route = OWN_LOGITS
     try:
         rows = _probe(network)
-        expected = _results(network, route, rows)
-        _compare(network, _results(network, Route(packed=False, chunked=True), rows), expected, "logits")
-        route = Route(packed=False, chunked=True)
-        _compare(network, _results(network, Route(packed=True, chunked=True), rows), expected, "layers")
+        expected = _results(network, OWN_LOGITS, rows)
+        _compare(network, _results(network, PADDED, rows), expected, "logits")
+        route = PADDED
+        if reason := expected_route(network.model)[1]:
+            return route, reason
+        _compare(network, _results(network, FAST, rows), expected, "layers")
         _check_layers(network, rows)
         if has_kernel(device, dtype):
             _check_kernel(network, device, dtype)
     except Exception as error:  # A model's code may fail in any way on inputs that it does not expect.
         return route, first_line(error)
-    return Route(packed=True, chunked=True), None
+    return FAST, None
 
 
 def _probe(network: Network) -> list[Row]:
@@ -67,12 +88,6 @@ def _compare(network: Network, results: Tensor, expected: Tensor, part: str) -> 
 def _check_layers(network: Network, rows: list[Row]) -> None:
     """What a short probe cannot show, or bfloat16's rounding could hide."""
     model, config = network.model, network.text_config
-    kinds = set(getattr(config, "layer_types", None) or ())
-    if others := kinds - {"full_attention", "sliding_attention"}:
-        raise UnsupportedError(f"it has layers of the kind {min(others)}")
-    if "longrope" in (rope := str(getattr(config, "rope_parameters", ""))) or "dynamic" in rope:
-        raise UnsupportedError("its position encoding depends on the length of the input")
-
     batch = MicroBatch(rows, model.device, packed=True)
     assert batch.tree
     attention = TreeAttention(batch.tree, model.device, model.dtype)
@@ -90,8 +105,7 @@ def _check_layers(network: Network, rows: list[Row]) -> None:
     strangers = np.setdiff1d(np.arange(hidden.shape[1]), batch.tree.paths[-1])
     if influence[0, strangers.tolist()].any():
         raise UnsupportedError("its layers pass information between tokens outside attention")
-    slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
-    if slides and not any(attention.windows):
+    if any(attention_windows(config).values()) and not any(attention.windows):
         raise UnsupportedError("its sliding window is applied only through a mask")
 
 

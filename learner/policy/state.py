@@ -36,7 +36,7 @@ def writing(folder: Path, ranks: Ranks) -> Iterator[None]:
 def save(
     folder: Path, parameters: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer, ranks: Ranks
 ) -> None:
-    tensors = _tensors(parameters, optimizer, ranks.device)
+    tensors = _tensors(parameters, optimizer, ranks)
     with writing(folder, ranks):
         try:
             if ranks.rank == 0:
@@ -49,8 +49,14 @@ def save(
 
 
 def load(
-    folder: Path, parameters: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer | None, ranks: Ranks
+    folder: Path,
+    parameters: dict[str, nn.Parameter],
+    optimizer: torch.optim.Optimizer | None,
+    ranks: Ranks,
+    towers: list[str],
 ) -> None:
+    """A checkpoint may also hold weights of the model's `towers`, which text never changes."""
+    spare = tuple(f"weight/{tower}." for tower in towers)
     with ExitStack() as stack, torch.no_grad():
         paths = sorted(folder.glob("policy-*.safetensors"))
         opened = [stack.enter_context(safe_open(path, "pt")) for path in paths]
@@ -61,7 +67,10 @@ def load(
             return tensor
 
         saved = {key: file.get_slice(key).get_shape() for key, file in files.items() if "weight/" in key}
-        if saved != {f"weight/{name}": list(parameter.shape) for name, parameter in parameters.items()}:
+        wanted = {f"weight/{name}": list(parameter.shape) for name, parameter in parameters.items()}
+        if wanted != {
+            key: shape for key, shape in saved.items() if key in wanted or not key.startswith(spare)
+        }:
             raise InputError(f"the checkpoint in {folder} does not fit this model.name and model.lora")
         if optimizer:
             optimizer.state.clear()
@@ -79,13 +88,14 @@ def load(
 
 
 def _tensors(
-    parameters: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer, device: torch.device
+    parameters: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer, ranks: Ranks
 ) -> Iterator[tuple[str, Tensor]]:
     yield "random/cpu", torch.get_rng_state()
-    if device.type == "cuda":
-        yield "random/cuda", torch.cuda.get_rng_state(device)
+    if ranks.device.type == "cuda":
+        yield "random/cuda", torch.cuda.get_rng_state(ranks.device)
     for name, parameter in parameters.items():
         for kind, tensor in {"weight": parameter, **optimizer.state.get(parameter, {})}.items():
+            ranks.meet()  # The first rank may be writing to a slow disk, for longer than a gather waits.
             yield f"{kind}/{name}", whole(tensor)
 
 

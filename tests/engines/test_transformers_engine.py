@@ -9,7 +9,7 @@ from safetensors.torch import load, save
 
 from actors.engines import watchdog
 from actors.engines.sampler import draw
-from common.errors import InputError, RunError
+from common.errors import RunError
 from tests.support.engines import Bench, prompt_of
 
 
@@ -75,15 +75,6 @@ def test_bfloat16_is_as_close_after_a_swap_as_before(make_bench):
     for _ in range(2):
         assert max(bench.gap(prompt_of(20), c) for c in bench.sample(prompt_of(20))) < 0.2
         bench.run(bench.swap())
-
-
-@pytest.mark.parametrize(
-    ("family", "model"),
-    [("lfm2", {"layer_types": ["conv", "full_attention"]}), ("bloom", {"n_layer": 2, "n_head": 2})],
-)
-def test_a_model_that_cannot_be_served_exactly_is_refused(make_bench, family, model):
-    with pytest.raises(InputError, match=f"cannot sample this {family} model exactly"):
-        make_bench(family, model)
 
 
 def test_a_groups_prompt_is_computed_once_and_finished_completions_leave(make_bench):

@@ -106,12 +106,8 @@ def test_an_adapter_merges_to_the_same_weights_everywhere(tmp_path, family):
     assert_same_log_probs(policy, adapted)
     expected = dict(adapted.merge_and_unload().named_parameters())
     torch.testing.assert_close(load_file(tmp_path / "model" / "model.safetensors"), expected)
-
-    adapter = dict(policy.sampler_tensors())
-    merged = {name: tensor for name, tensor in policy.sampler_tensors(frozen=True) if name not in adapter}
-    for name in {name.removesuffix(".lora_A").removesuffix(".lora_B") for name in adapter}:
-        merged[name] += LORA["alpha"] / LORA["rank"] * adapter[f"{name}.lora_B"] @ adapter[f"{name}.lora_A"]
-    torch.testing.assert_close(merged, expected, check_device=False)
+    saved = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    torch.testing.assert_close(dict(policy.sampler_tensors()), saved, check_device=False, atol=0, rtol=0)
 
 
 def test_a_frozen_base_is_in_the_compute_dtype_and_its_adapter_in_float32(tiny_model):

@@ -100,7 +100,7 @@ def weights(policy):
 def ordinary_copy(policy, folder):
     """The policy's present weights in a model that transformers and peft alone have built."""
     model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-    if policy._adapter:
+    if policy.adapter_config:
         import peft
 
         layout = model.config.model_type == "gpt2"

@@ -4,6 +4,7 @@ import threading
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from actors.weights_file import WeightsFile
 from common.errors import RunError
@@ -341,26 +342,23 @@ def test_closing_sends_the_last_version(rig):
     rig.assert_current(reader, snapshots=0)
 
 
-def test_each_adapter_reaches_the_file_and_leaves_no_trace(rig):
-    base, name = random_weights(), "layer0.weight"
+def test_an_adapter_has_a_file_of_its_own_and_travels_without_the_base(rig):
+    base = random_weights()
 
-    def forcing(token):
+    def adapter(token):
         b = torch.zeros(64, 2)
         b[token] = 1.37
-        return {f"{name}.lora_A": torch.full((2, 64), 0.11), f"{name}.lora_B": b}
+        layer = "base_model.model.layer0"
+        return {f"{layer}.lora_A.weight": torch.full((2, 64), 0.11), f"{layer}.lora_B.weight": b}
 
-    rig.start({**base, **forcing([])}, lora={"rank": 2, "alpha": 6})
+    def adapter_of(reader):
+        return exactly(load_file(reader.path.parent / "adapter" / "adapter_model.safetensors"))
+
+    rig.start({**base, **adapter([])}, lora={"rank": 2, "alpha": 6})
     reader = rig.joined()
     for token in (5, 9, 33):
-        adapter = forcing(token)
-        rig.publish(adapter)
+        rig.publish(adapter(token))
         assert reader.catch_up()
-        assert (reader.load()[name].float() @ torch.ones(64)).argmax() == token
-        merged = base[name].float() + 3 * (adapter[f"{name}.lora_B"] @ adapter[f"{name}.lora_A"])
-        assert exactly(reader.load()) == exactly({**base, name: merged.bfloat16()})
+        assert (exactly(reader.load()), adapter_of(reader)) == (exactly(base), exactly(adapter(token)))
         assert reader.take_metrics()["fetched_bytes"] < 500
-    assert exactly(rig.joined().load()) == exactly(reader.load())
-    rig.publish(forcing([]))
-    assert reader.catch_up()
-    assert exactly(reader.load()) == exactly(base)
-    assert list(reader.path.parent.iterdir()) == [reader.path]
+    assert adapter_of(rig.joined()) == adapter_of(reader)

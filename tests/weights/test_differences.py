@@ -20,17 +20,17 @@ def follow(path, versions):
     """Send the first set as a snapshot and the others as differences, and check the file after each."""
     weights = PublishedWeights("a", 0, versions[0].items())
     of, arrays = weights.pin()
-    file = WeightsFile(path, weights.specs, None)
+    file = WeightsFile(path, weights.specs)
     snapshot = Snapshot(of=of, tensors=weights.specs, chunk_bytes=1001)
     for chunk in range(snapshot.chunks):
         for new, old in zip(snapshot.slices(chunk, file.arrays), snapshot.slices(chunk, arrays), strict=True):
             new[:] = old
-    assert file.settle(range(len(arrays)), of.digest)
+    assert file.matches(range(len(arrays)), of.digest)
     for version, tensors in enumerate(versions[1:], 1):
         difference, changed = weights.advance(version, tensors.items()), set()
         ends = [codec.apply(chunk, file.arrays, changed) for chunk in difference.chunks]
         assert ends == [False] * (len(ends) - 1) + [True]
-        assert file.settle(changed, difference.to.digest)
+        assert file.matches(changed, difference.to.digest)
         assert exactly(load_file(path)) == exactly(tensors)
     return difference
 
@@ -126,10 +126,3 @@ def test_a_difference_for_other_tensors_is_refused():
 def test_a_tensor_that_the_first_version_lacked_is_refused(name, tensor):
     with pytest.raises(RunError, match="no such name, type and shape"):
         PublishedWeights("a", 0, [("w", torch.zeros(4))]).advance(1, [(name, tensor)])
-
-
-def test_an_adapter_that_fits_no_weight_is_refused():
-    adapter = [("w.lora_A", torch.zeros(2, 3)), ("w.lora_B", torch.zeros(4, 2))]
-    for base in ([], [("w", torch.zeros(3, 4))]):
-        with pytest.raises(RunError, match="adapter of w"):
-            PublishedWeights("a", 0, base + adapter)

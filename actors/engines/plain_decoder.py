@@ -1,0 +1,94 @@
+"""Forward passes for a model of any kind: no padding, no masks of ours, and the model's own cache.
+
+The completions of one request have equal lengths for as long as they run, so they form one batch.
+Each request takes a pass of its own, which makes this slower than `SlotDecoder`.
+"""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(eq=False)
+class _Cohort:
+    """Sequences of one length that share a cache, a row each."""
+
+    token_ids: Tensor
+    cache: Any = None
+
+
+class PlainDecoder:
+    """Implements `Decoder`. Without `cached`, every token computes its whole sequence again."""
+
+    def __init__(self, model: Any, *, cached: bool) -> None:
+        self._model, self._cached = model, cached
+        self._arguments = inspect.signature(model.forward).parameters
+        self._cache_name = "cache_params" if "cache_params" in self._arguments else "past_key_values"
+        self.clear()
+
+    def clear(self) -> None:
+        self._slots: dict[int, tuple[_Cohort, int]] = {}
+        """For each slot, its cohort and its row there."""
+
+    def prefill(self, sequences: list[tuple[list[int], range]]) -> Tensor:
+        logits = []
+        for token_ids, slots in sequences:
+            cohort = _Cohort(self._tensor([token_ids]))
+            logits.append(self._forward(cohort, len(token_ids)))
+            self._slots |= dict.fromkeys(slots, (cohort, 0))
+        return torch.cat(logits)
+
+    def decode(self, token_ids: list[int], positions: list[int]) -> Tensor:
+        cohorts: dict[_Cohort, list[int]] = {}
+        for slot in range(len(token_ids)):
+            cohorts.setdefault(self._slots[slot][0], []).append(slot)
+        before, self._slots, logits = self._slots, {}, {}
+        for cohort, slots in cohorts.items():
+            self._keep_rows(cohort, [before[slot][1] for slot in slots])
+            newest = self._tensor([[token_ids[slot]] for slot in slots])
+            cohort.token_ids = torch.cat([cohort.token_ids, newest], dim=1)
+            logits.update(zip(slots, self._forward(cohort, 1), strict=True))
+            self._slots |= {slot: (cohort, row) for row, slot in enumerate(slots)}
+        return torch.stack([logits[slot] for slot in range(len(token_ids))])
+
+    def score(self, prompt: list[int], endings: list[list[int]]) -> list[list[float]]:
+        scores = []
+        for ending in endings:
+            token_ids = self._tensor([prompt + ending[:-1]])
+            options = self._accepted(logits_to_keep=len(ending))
+            logits = self._model(input_ids=token_ids, use_cache=False, **options).logits[0, -len(ending) :]
+            scores.append(logits.float().log_softmax(-1).gather(1, self._tensor(ending)[:, None])[:, 0])
+        return [each.tolist() for each in scores]
+
+    def move(self, source: int, target: int, length: int) -> None:
+        self._slots[target] = self._slots[source]
+
+    def _keep_rows(self, cohort: _Cohort, rows: list[int]) -> None:
+        """Copy the prompt's row for each completion, and drop the rows of finished ones."""
+        if rows != list(range(len(cohort.token_ids))):
+            cohort.token_ids = cohort.token_ids[rows]
+            if self._cached:
+                cohort.cache.reorder_cache(self._tensor(rows))
+
+    def _forward(self, cohort: _Cohort, new_tokens: int) -> Tensor:
+        """The logits after each row's last token."""
+        rows, length = cohort.token_ids.shape
+        first = length - new_tokens if self._cached else 0
+        positions = torch.arange(first, length, device=self._model.device).expand(rows, -1)
+        options = self._accepted(position_ids=positions, logits_to_keep=1)
+        if self._cached:
+            options[self._cache_name] = cohort.cache
+        output = self._model(input_ids=cohort.token_ids[:, first:], use_cache=self._cached, **options)
+        if self._cached:
+            cohort.cache = output[self._cache_name]
+        logits: Tensor = output.logits[:, -1]
+        return logits
+
+    def _accepted(self, **options: Any) -> dict[str, Any]:
+        return {name: value for name, value in options.items() if name in self._arguments}
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.long, device=self._model.device)

@@ -1,0 +1,189 @@
+"""Forward passes of a transformers model over an attention cache with one slot per completion.
+
+A token's keys and values are written once, at [slot, :, position]. Masks hide whatever else a slot holds.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from common.models.layers import attention_windows
+
+_ATTENTION = "rollstream_grouped"
+_PACKED_TOKENS = 512  # sequences share a pass up to this length; beyond it, the square mask costs too much
+
+
+def _grouped_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """Given a mask, transformers copies the cache for each query head. We make those heads query rows."""
+    rows, heads, length, size = query.shape
+    if length > 1 or options.get("position_bias") is not None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    output = torch.nn.functional.scaled_dot_product_attention(
+        query.reshape(rows, key.shape[1], -1, size), key, value, attention_mask, scale=options.get("scaling")
+    )
+    return output.reshape(rows, 1, heads, -1), None
+
+
+AttentionInterface.register(_ATTENTION, _grouped_attention)
+AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
+
+
+class _Slots(DynamicCache):
+    """Set the public attributes before each forward pass."""
+
+    shape: tuple[int, int]
+    """Slots and positions to have room for."""
+    write: tuple[Tensor | slice, Tensor, Tensor]
+    """Which tokens of the pass go to which slot and position."""
+    read: tuple[int, int] | None
+    """Slots and positions to attend to, or None for the tokens of the pass alone."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stores: dict[tuple[int, str], Tensor] = {}
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        return self._put((layer_idx, "keys"), key_states), self._put((layer_idx, "values"), value_states)
+
+    def _put(self, name: tuple[int, str], states: Tensor) -> Tensor:
+        store = self.stores.get(name)
+        if store is None or (store.shape[0], store.shape[2]) != self.shape:
+            old, store = (
+                store,
+                states.new_zeros(self.shape[0], states.shape[1], self.shape[1], states.shape[3]),
+            )
+            if old is not None:
+                store[: old.shape[0], :, : old.shape[2]] = old
+            self.stores[name] = store
+        tokens, slots, positions = self.write
+        store[slots, :, positions] = states.transpose(1, 2).flatten(0, 1)[tokens]
+        return states if self.read is None else store[: self.read[0], :, : self.read[1]]
+
+
+class SlotDecoder:
+    """Implements `Decoder`, with one pass for all slots."""
+
+    def __init__(self, model: Any, context_length: int) -> None:
+        self._model = model
+        self._device = model.device
+        self._context_length = context_length
+        config = model.config.get_text_config()
+        self._windows = attention_windows(config)
+        if config._attn_implementation == "sdpa" and model.is_backend_compatible():
+            config._attn_implementation = _ATTENTION
+        self.clear()
+
+    def clear(self) -> None:
+        self._cache = _Slots()
+        self._cache.shape = (0, 0)
+
+    def prefill(self, sequences: list[tuple[list[int], range]]) -> Tensor:
+        self._reserve(max(slots.stop for _, slots in sequences), max(len(ids) for ids, _ in sequences))
+        packs: list[list[tuple[list[int], range]]] = []
+        room = 0
+        for sequence in sequences:
+            if len(sequence[0]) > room:
+                packs.append([])
+                room = _PACKED_TOKENS
+            packs[-1].append(sequence)
+            room -= len(sequence[0])
+        return torch.cat([self._prefill_pack(pack) for pack in packs])
+
+    def decode(self, token_ids: list[int], positions: list[int]) -> Tensor:
+        rows, width = len(token_ids), max(positions) + 1
+        self._reserve(rows, width)
+        at = self._tensor(positions)
+        self._cache.write = (slice(None), torch.arange(rows, device=self._device), at)
+        self._cache.read = (rows, width)
+        distance = at[:, None, None, None] - torch.arange(width, device=self._device)
+        return self._forward(self._tensor(token_ids)[:, None], at[:, None], self._masks(distance), 1)[:, 0]
+
+    def score(self, prompt: list[int], endings: list[list[int]]) -> list[list[float]]:
+        """One pass over a tree of the endings' prefixes."""
+        token_ids, positions, last = list(prompt), list(range(len(prompt))), len(prompt) - 1
+        places: dict[tuple[int, int], int] = {}
+        paths = [[last] for _ in endings]
+        for path, ending in zip(paths, endings, strict=True):
+            for token in ending[:-1]:
+                if (place := places.setdefault((path[-1], token), len(token_ids))) == len(token_ids):
+                    token_ids.append(token)
+                    positions.append(last + len(path))
+                path.append(place)
+        seen = np.eye(len(token_ids), dtype=np.bool_)
+        seen[:, : len(prompt)] = True
+        for (parent, _), place in places.items():
+            seen[place] |= seen[parent]
+        at = self._tensor(positions)
+        logits = self._model(
+            input_ids=self._tensor(token_ids)[None],
+            position_ids=at[None],
+            attention_mask=self._masks(torch.where(self._tensor(seen) > 0, at[:, None] - at, -1)[None, None]),
+            use_cache=False,
+            logits_to_keep=len(token_ids) - last,
+        ).logits[0]
+        log_probs = logits.float().log_softmax(-1)
+        return [
+            log_probs[self._tensor(path) - last, self._tensor(ending)].tolist()
+            for path, ending in zip(paths, endings, strict=True)
+        ]
+
+    def move(self, source: int, target: int, length: int) -> None:
+        for store in self._cache.stores.values():
+            store[target, :, :length] = store[source, :, :length]
+
+    def _prefill_pack(self, pack: list[tuple[list[int], range]]) -> Tensor:
+        lengths = np.array([len(ids) for ids, _ in pack])
+        ends = lengths.cumsum()
+        writes = [
+            np.stack([np.arange(end - length, end), np.full(length, slot), np.arange(length)])
+            for (_, slots), length, end in zip(pack, lengths, ends, strict=True)
+            for slot in slots
+        ]
+        tokens, slots, positions = self._tensor(np.concatenate(writes, axis=1))
+        self._cache.write, self._cache.read = (tokens, slots, positions), None
+        at = self._tensor(np.concatenate([np.arange(length) for length in lengths]))
+        masks = None  # a sequence on its own takes the model's causal kernel
+        if len(pack) > 1:
+            owner = self._tensor(np.repeat(np.arange(len(pack)), lengths))
+            masks = self._masks(torch.where(owner[:, None] == owner, at[:, None] - at, -1)[None, None])
+        token_ids = self._tensor([token for ids, _ in pack for token in ids])
+        return self._forward(token_ids[None], at[None], masks, self._tensor(ends - 1))[0]
+
+    def _forward(self, token_ids: Tensor, positions: Tensor, masks: Any, keep: int | Tensor) -> Tensor:
+        logits: Tensor = self._model(
+            input_ids=token_ids,
+            position_ids=positions,
+            attention_mask=masks,
+            past_key_values=self._cache,
+            use_cache=True,
+            logits_to_keep=keep,
+        ).logits
+        return logits
+
+    def _masks(self, distance: Tensor) -> Tensor | dict[str, Tensor]:
+        """Additive masks, from how far each key lies behind each query."""
+        dtype = self._model.dtype
+        masks = {}
+        for kind, window in self._windows.items():
+            hidden = (distance < 0) | (distance >= (window or self._context_length))
+            masks[kind] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
+        return masks if len(masks) > 1 else masks.popitem()[1]
+
+    def _reserve(self, slots: int, positions: int) -> None:
+        """Growing copies the cache, so it goes in large steps."""
+        has_slots, has_positions = self._cache.shape
+        if positions > has_positions:
+            has_positions = max(positions, min(positions * 3 // 2 + 16, self._context_length))
+        self._cache.shape = (max(has_slots, slots + -slots % 8), has_positions)
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.long, device=self._device)
