@@ -84,8 +84,9 @@ class MergedAdapter(Weights):
         self.prepare()
 
     def prepare(self) -> None:
-        from common.models.merging import merged_weights
         from safetensors.torch import save_file
+
+        from common.models.merging import merged_weights
 
         super().prepare()
         self.model_file.unlink(missing_ok=True)  # so that there is never room needed for two
