@@ -6,6 +6,7 @@ import traceback
 import numpy as np
 import structlog
 
+from actors.comparison import Comparison
 from actors.engines import start_engine
 from actors.engines.interface import Engine, EngineStart
 from actors.environments.episodes import Episodes, open_episodes
@@ -27,6 +28,7 @@ _UNBEGUN = Completion.unbegun()
 
 async def generate(member: Member) -> None:
     settings = member.settings
+    member.status["wants_probe"] = True
     await asyncio.to_thread(claim_gpus, int(settings.config.generator.vllm.get("tensor_parallel_size", 1)))
     with model_folder(settings.files) as folder:
         weights = HostCopy(member.connection, member.keys, settings, folder, member.leaving)
@@ -60,12 +62,14 @@ class Generator:
         self._config = member.settings.config
         self._capacity = episodes.use(engine, member.totals) if episodes else engine.capacity
         self._completions = self._failures_in_a_row = 0
+        self._comparison = Comparison(member.settings, engine)
         self._swapped = asyncio.Condition()
         member.status.update(
             version=weights.version, digest=weights.digest, engine=f"{engine.name} on {engine.device}"
         )
 
     async def run(self) -> None:
+        await self._compare()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._follow_weights())
             await self._member.consume(self._room, self._sample_group)
@@ -89,10 +93,15 @@ class Generator:
                 member.status.update(version=self._weights.version, digest=self._weights.digest)
                 log.debug("weights swapped", version=self._weights.version)
                 await self._wake()
+                await self._compare()
         await self._wake()
         if self._episodes:
             self._episodes.interrupt()
         await self._engine.interrupt()
+
+    async def _compare(self) -> None:
+        await self._comparison.make(self._weights.announcement)
+        self._member.status["wants_probe"] = self._comparison.is_wanted
 
     async def _wake(self) -> None:
         async with self._swapped:

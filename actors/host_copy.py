@@ -67,6 +67,12 @@ class HostCopy:
         before, self.version, self.digest = (self.version, self.digest), held.version, held.digest
         return before != (held.version, held.digest)
 
+    @property
+    def announcement(self) -> Announcement:
+        """Of the weights in the file, once `catch_up` has returned True."""
+        assert self._held
+        return self._held
+
     def take_metrics(self) -> dict[str, float]:
         """Totals since the last call."""
         metrics, self._metrics = self._metrics, dict.fromkeys(_METRICS, 0.0)

@@ -286,6 +286,8 @@ class WorkerStatus(Message):
     digest: str = ""
     """Of a generator's weights, or of a reward worker's code."""
     engine: str = ""
+    wants_probe: bool = False
+    """Whether this generator has yet to compare its log-probs with the learner's."""
     busy: int = 0
     """Groups in hand."""
     totals: dict[str, float] = Field(default_factory=dict)

@@ -5,6 +5,7 @@ from pathlib import Path
 from common.config.algorithm import AlgorithmConfig
 from common.errors import InputError
 from learner.checkpoints import verify_given
+from learner.hub_commits import read_commits
 from learner.model_info import load_model_info
 from learner.trainer import Trainer
 
@@ -14,7 +15,7 @@ def export(checkpoint: Path, folder: Path) -> None:
         raise InputError(f"{folder} exists and is not an empty folder. Choose another.")
     # Without the optimiser and a reference model, one device holds what many have trained.
     config = verify_given(checkpoint).model_copy(update={"algorithm": AlgorithmConfig()})
-    trainer = Trainer(config, load_model_info(config.model))
+    trainer = Trainer(config, load_model_info(config.model, read_commits(checkpoint.resolve().parent.parent)))
     trainer.policy.load_state(checkpoint, weights_only=True)
     try:
         if folder.exists():  # it may be the working folder or a mount point, so it is filled, not replaced

@@ -15,6 +15,7 @@ from learner.files import step_name
 from learner.ledger import Stepped
 from learner.model_info import ModelInfo
 from learner.monitor import Monitor
+from learner.probe import Prober
 from learner.problems import Problems
 from learner.profiler import profiled
 from learner.publisher import Publisher
@@ -50,6 +51,7 @@ class Loop:
     state: State
     trainer: Trainer
     publisher: Publisher
+    prober: Prober
     evaluator: Evaluator
     problems: Problems
     roster: Roster
@@ -68,7 +70,7 @@ class Loop:
             while batch := self._wait_for_batch():
                 with profiled(profile, self.state.ledger.version + 1, self.folder.path / "profiles"):
                     self._step(batch, evaluated)
-                self.publisher.publish(self.state.ledger.version, self.trainer.sampler_tensors())
+                self._publish()
                 self._do_what_is_due()
                 evaluated = {}
             self._checkpoint()
@@ -112,6 +114,10 @@ class Loop:
         log.debug("tasks trained", task_ids=trained, origins=[s.group.task.prompt.origin for s in batch])
         shown = {name: metrics[key] for name, key in _SHOWN.items() if key in metrics}
         log.info("step", step=step, steps=self.config.planned_steps(self.data.rows), **shown)
+
+    def _publish(self) -> None:
+        probe = self.prober.measure_if_wanted()
+        self.publisher.publish(self.state.ledger.version, self.trainer.sampler_tensors(), probe)
 
     def _metrics(
         self, groups: list[Scored], batch: list[Scored], result: StepResult, waited_s: float

@@ -18,6 +18,7 @@ from common.errors import RunError, Signalled
 from common.health import reporting_health
 from common.keys import Keys
 from common.messages import Prompt, Settings
+from learner import hub_commits
 from learner.checkpoints import Checkpoints
 from learner.data import TrainingData, read_held_out
 from learner.dispatcher import Dispatcher
@@ -28,6 +29,7 @@ from learner.ledger import Configured
 from learner.loop import Loop
 from learner.model_info import ModelInfo, load_model_info
 from learner.monitor import Monitor
+from learner.probe import Prober
 from learner.problems import Problems
 from learner.publisher import Publisher
 from learner.receiver import Receiver
@@ -48,7 +50,7 @@ def follow(config: Config) -> None:
     """Run a rank other than 0, which ends when rank 0 does."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)  # rank 0 needs every rank for its last checkpoint
-    Trainer(config, load_model_info(config.model)).follow()
+    Trainer(config, load_model_info(config.model, hub_commits.recorded_commits(config))).follow()
 
 
 def learn(config: Config, connection: Connection) -> None:
@@ -76,7 +78,7 @@ class _Learner:
         progressed: Callable[[], None],
     ) -> None:
         self.config, self.connection, self.stack = config, connection, stack
-        self.info = load_model_info(config.model)
+        self.info = load_model_info(config.model, hub_commits.recorded_commits(config))
         self.data = TrainingData(config, self.info)
         self.held_out = _read_held_out(config, self.info)
         self.folder = stack.enter_context(contextlib.closing(RunFolder(Path(config.run.dir))))
@@ -109,14 +111,19 @@ class _Learner:
             self.state.commit(Configured(config=self.config))
             self.trainer.configure(self.config)
         self.folder.write_config(self.config)
+        if commits := self.info.commits or hub_commits.commits_of(self.config.model):
+            self.folder.write_json(hub_commits.FILE, commits)
 
     def _assemble(self) -> None:
         config, state, lease, trainer = self.config, self.state, self.lease, self.trainer
         self.problems, self.roster = Problems(), Roster(lease, config.run.worker_timeout_s)
         self.monitor = Monitor(lease, state, self.folder, self.roster, self.problems, self.data.rows)
         self.stack.callback(self.monitor.close)
-        self.dispatcher = Dispatcher(lease, state, self.data, self._settings())
-        self.publisher = Publisher(lease, config, state.ledger.version, trainer.sampler_tensors(frozen=True))
+        settings = self._settings()
+        self.dispatcher = Dispatcher(lease, state, self.data, settings)
+        prober = Prober(trainer, self.info, self.roster, settings.context_length)
+        tensors = trainer.sampler_tensors(frozen=True)
+        self.publisher = Publisher(lease, config, state.ledger.version, tensors, prober.measure())
         trainer.policy.before_update = self.publisher.wait_until_read
         self.loop = Loop(
             config=config,
@@ -127,6 +134,7 @@ class _Learner:
             state=state,
             trainer=trainer,
             publisher=self.publisher,
+            prober=prober,
             evaluator=Evaluator(config, self.held_out, state, trainer, self.folder),
             problems=self.problems,
             roster=self.roster,

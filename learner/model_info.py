@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from common.config.load import read_text
 from common.config.model import ModelConfig
 from common.errors import InputError, first_line
-
-_HUB_OPTIONS = ("trust_remote_code", "subfolder", "cache_dir", "local_files_only")
+from common.weights.format import ADAPTER_CONFIG
+from learner.hub_commits import pinned
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class ModelInfo:
     stop_ids: list[int]
     """Every token that ends a completion: the tokenizer's first, then the generation config's."""
     context_length: int | None
+    commits: dict[str, str] = field(default_factory=dict)
+    """The hub commits to load from, on a resume."""
 
     def files(self) -> dict[str, bytes]:
         """The config and tokenizer as workers load them, without the model's sampling defaults."""
@@ -52,11 +54,16 @@ def _point_to_code(file: Path, model: str) -> None:
         )
 
 
-def load_model_info(model: ModelConfig) -> ModelInfo:
-    if Path(model.name).is_absolute() and not Path(model.name).is_dir():
+def load_model_info(model: ModelConfig, commits: dict[str, str] | None = None) -> ModelInfo:
+    folder, commits = Path(model.name), commits or {}
+    if folder.is_absolute() and not folder.is_dir():
         raise InputError(f"model.name: there is no folder {model.name}")
-    where = {key: model.options[key] for key in _HUB_OPTIONS if key in model.options}
-    where = {"revision": model.revision, "trust_remote_code": False, **where}
+    if (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
+        raise InputError(
+            f"model.name: {model.name} holds an adapter; name its base here, and it in model.lora.adapter"
+        )
+    where: dict[str, Any] = {"revision": pinned(model.name, model.revision, commits), **model.hub_options}
+    where["trust_remote_code"] = model.code_options["trust_remote_code"]
     try:
         config = AutoConfig.from_pretrained(model.name, **{**model.options, **where})
         tokenizer = AutoTokenizer.from_pretrained(model.name, **where)
@@ -84,4 +91,4 @@ def load_model_info(model: ModelConfig) -> ModelInfo:
             f"model.name: '{model.name}' has no end-of-sequence token, so no completion could end"
         )
     context_length = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return ModelInfo(tokenizer, config, stop_ids, context_length)
+    return ModelInfo(tokenizer, config, stop_ids, context_length, commits)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common.errors import RunError
 from common.weights import codec
-from common.weights.format import DTYPES, Announcement, Bits, Digests, TensorSpec
+from common.weights.format import DTYPES, Announcement, Bits, Digests, Probe, TensorSpec
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -54,7 +54,13 @@ def _compare_on_device(old: Bits, new: Tensor) -> tuple[int, Bits | None, Bits]:
 
 
 class PublishedWeights:
-    def __init__(self, incarnation: str, version: int, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    def __init__(
+        self,
+        incarnation: str,
+        version: int,
+        tensors: Iterable[tuple[str, Tensor]],
+        probe: Probe | None = None,
+    ) -> None:
         self.specs: list[TensorSpec] = []
         self._arrays: list[Bits] = []
         for name, tensor in tensors:
@@ -68,7 +74,9 @@ class PublishedWeights:
         self._size = sum(array.size for array in self._arrays)
         self._digests = Digests(self.specs)
         digest = self._digests.refresh(self._arrays, range(len(self.specs)))
-        self.head = Announcement(incarnation=incarnation, serial=0, version=version, digest=digest)
+        self.head = Announcement(
+            incarnation=incarnation, serial=0, version=version, digest=digest, probe=probe
+        )
         self.pinned_serial: int | None = None
         self._shared: set[int] = set()
         self._lock = threading.Lock()
@@ -82,7 +90,9 @@ class PublishedWeights:
     def unpin(self) -> None:
         self.pinned_serial, self._shared = None, set()
 
-    def advance(self, version: int, tensors: Iterable[tuple[str, Tensor]]) -> Difference:
+    def advance(
+        self, version: int, tensors: Iterable[tuple[str, Tensor]], probe: Probe | None = None
+    ) -> Difference:
         """Take on these tensors' values. The others stay as they are."""
         encoder, counts = codec.Encoder(), {}
         with self._lock:
@@ -91,7 +101,7 @@ class PublishedWeights:
                 counts[index] = self._update(index, tensor, encoder)
             digest = self._digests.refresh(self._arrays, (index for index, n in counts.items() if n))
             self.head = self.head.model_copy(
-                update={"serial": self.head.serial + 1, "version": version, "digest": digest}
+                update={"serial": self.head.serial + 1, "version": version, "digest": digest, "probe": probe}
             )
         return Difference(self.head, encoder.finish(), sum(counts.values()) / max(self._size, 1))
 

@@ -15,7 +15,7 @@ from common.config import Config
 from common.connection import Closed
 from common.errors import InputError
 from common.messages import encode
-from common.weights.format import Announcement, chunk_name
+from common.weights.format import Announcement, Probe, chunk_name
 from common.weights.store import Channel, StoreError
 
 from .lease import Lease, Superseded
@@ -32,6 +32,8 @@ _SMALL_BYTES = 16 * 2**20
 _REPAIR_EVERY_S = 1.0
 _CLOSE_S = 20
 
+Tensors = Iterable[tuple[str, Tensor]]
+
 
 @dataclass(frozen=True)
 class _Kept:
@@ -44,16 +46,16 @@ class Publisher:
     """Its methods are for one thread. Close it before releasing the lease, which its writes would retake."""
 
     def __init__(
-        self, lease: Lease, config: Config, version: int, tensors: Iterable[tuple[str, Tensor]]
+        self, lease: Lease, config: Config, version: int, tensors: Tensors, probe: Probe | None = None
     ) -> None:
         self._lease = lease
         self._channel = Channel(lease.connection, lease.keys, config.weights.url)
         self._through_redis = config.weights.url is None
-        self._weights = PublishedWeights(lease.incarnation, version, tensors)
+        self._weights = PublishedWeights(lease.incarnation, version, tensors, probe)
         self._snapshots = SnapshotServer(lease, self._channel, self._weights, config.run.worker_timeout_s)
         self._history: deque[_Kept] = deque()
         self._last_chunks: dict[str, bytes] = {}
-        self._jobs: queue.SimpleQueue[tuple[int, Iterable[tuple[str, Tensor]]] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[int, Tensors, Probe | None] | None] = queue.SimpleQueue()
         self._progress = threading.Condition()
         self._unread = 0
         self._error: BaseException | None = None
@@ -78,12 +80,12 @@ class Publisher:
     def digest(self) -> str:
         return self._announced.digest
 
-    def publish(self, version: int, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    def publish(self, version: int, tensors: Tensors, probe: Probe | None = None) -> None:
         """Return at once. The tensors are read in the background; those left out stay as they were."""
         self.check()
         with self._progress:
             self._unread += 1
-        self._jobs.put((version, tensors))
+        self._jobs.put((version, tensors, probe))
 
     def wait_until_read(self) -> None:
         """Block until the weights may change again.
@@ -157,9 +159,9 @@ class Publisher:
             with suppress(Closed, Superseded):
                 self._sweep()
 
-    def _send(self, version: int, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    def _send(self, version: int, tensors: Tensors, probe: Probe | None) -> None:
         started = time.perf_counter()
-        difference = self._weights.advance(version, tensors)
+        difference = self._weights.advance(version, tensors, probe)
         with self._progress:
             self._unread -= 1
             self._progress.notify_all()

@@ -18,6 +18,7 @@ from learner.algorithms.priorzero import PriorZero
 from learner.files import new_folder
 from learner.model_info import ModelInfo
 from learner.policy import Policy, learning_rate
+from learner.rows import Row
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -68,6 +69,10 @@ class Trainer:
     @_on_every_rank
     def score_held_out(self, groups: Sequence[Scored]) -> HeldOut:
         return self.algorithm.score_held_out(self.policy, groups)
+
+    @_on_every_rank
+    def score(self, rows: Sequence[Row]) -> list[Tensor]:
+        return self.policy.score(rows)
 
     @_on_every_rank
     def sampler_tensors(self, *, frozen: bool = False) -> Iterable[tuple[str, Tensor]]:

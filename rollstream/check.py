@@ -23,6 +23,7 @@ from learner.data.survey import Survey, question_key, survey
 from learner.model_info import ModelInfo, load_model_info
 from rollstream.check_text import describe
 from rollstream.memory import estimate_memory
+from rollstream.paths import planned_paths
 
 _NO_ANSWER = "I do not know."
 _HELD_OUT_EXAMPLES = 3
@@ -70,6 +71,7 @@ def examine(config: Config) -> Report:
         "held_out": {name: _held_out(*read, questions, of_episode) for name, read in held_out.items()},
         "jepo": _jepo(config, info, tried) if config.algorithm.name == "jepo" else None,
         "rewards": asyncio.run(_try_rewards(config.for_ready_text, info, tried, data.rows)),
+        "paths": planned_paths(config, info),
         "memory": estimate_memory(config, info, max(lengths, default=limit)),
     }
     return {**report, "warnings": _warnings(report, surveys)}

@@ -16,6 +16,7 @@ def describe(report: dict[str, Any]) -> str:
         "Held-out sets": [_held_out(name, found) for name, found in report["held_out"].items()],
         "JEPO": _jepo(report["jepo"], bool(report["rewards"])) if report["jepo"] else [],
         "Rewards for the reference answer": [_reward(*pair) for pair in report["rewards"].items()],
+        "How the model will run": [f"{role}: {path}" for role, path in report["paths"].items()],
         "Memory, estimated": [_memory(role, parts) for role, parts in report["memory"].items()],
         "Warnings": report["warnings"],
     }

@@ -142,7 +142,11 @@ def evaluate(
     from rollstream.evaluate import evaluate
 
     other_model = [] if model is None else [f"model.name={model}", "model.revision=null"]
-    evaluate(_config(config, [*(overrides or []), *other_model]), as_json)
+    settings = _config(config, [*(overrides or []), *other_model])
+    if model is not None and settings.model.lora and settings.model.lora.adapter:
+        # That adapter belongs to model.name. A trained model has it merged in already.
+        settings = _config(config, [*(overrides or []), *other_model, "model.lora.adapter=null"])
+    evaluate(settings, as_json)
 
 
 @app.command()

@@ -74,15 +74,15 @@ BREAKS = {
     ),
     "digest-is-not-checked": Break(
         "actors/weights_file.py",
-        "self._digests.refresh(self.arrays, changed) != digest",
-        "self._digests.refresh(self.arrays, changed) is None",
+        "self._digests.refresh(self.arrays, changed) == digest",
+        "self._digests.refresh(self.arrays, changed) is not None",
         "tests/weights/test_channel.py::test_a_bad_difference_or_a_wrong_digest_is_mended_by_a_snapshot",
     ),
     "adapter-is-merged-without-its-scale": Break(
-        "actors/weights_file.py",
-        ".mul_(self._scale)",
-        "",
-        "tests/weights/test_channel.py::test_each_adapter_reaches_the_file_and_leaves_no_trace",
+        "common/models/merging.py",
+        "left * layer.scaling[NAME]",
+        "left",
+        "tests/families/test_transformers.py::test_sampler_learner_and_saved_model_agree",
     ),
     "staleness-bound-is-one-too-wide": Break(
         "learner/ledger.py",

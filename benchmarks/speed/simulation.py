@@ -310,6 +310,7 @@ def _learn(setup: Setup, config: Config, url: str) -> None:
 
     with (
         mock.patch("learner.trainer.Policy", policy),
+        mock.patch("learner.probe.Prober.measure", return_value=None),  # simulated engines have no log-probs
         mock.patch("learner.loop.progress_metrics", with_backlog),
     ):
         learn(config, Connection(url))

@@ -36,6 +36,8 @@ class GeneratorConfig(Section):
     """Completions that one generator samples at once. Default: what suits its engine and device."""
     recompute_cache: bool = False
     """After a swap, recompute the attention cache of running completions under the new weights."""
+    max_logprob_gap: float | None = Field(None, gt=0)
+    """How far the sampler's log-probs may be from the learner's. Default: 0.2, or 0.01 in float32."""
     task_timeout_s: float = Field(3600, gt=0)
     """A task that a generator has not finished in this time is issued once more, then dropped."""
     vllm: Options = Field(default_factory=dict)

@@ -80,3 +80,8 @@ class ModelConfig(Section):
     def kernel_options(self) -> dict[str, Any]:
         """Arguments of `from_pretrained` that choose how layers are computed. A saved config lacks them."""
         return {key: value for key, value in self.options.items() if key.endswith("_implementation")}
+
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        """Arguments of `from_pretrained` that say where the model's files are."""
+        return {k: v for k, v in self.options.items() if k in ("subfolder", "cache_dir", "local_files_only")}

@@ -13,10 +13,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from common.config.model import ALL_LINEAR, LoraConfig
-from common.errors import InputError, first_line
-from common.weights.format import ADAPTER_FILE, ADAPTER_PREFIX
-
+from ..config.model import ALL_LINEAR, LoraConfig
+from ..errors import InputError, first_line
+from ..weights.format import ADAPTER_FILE, ADAPTER_PREFIX
 from .loading import tower_names, untie
 
 NAME = "default"
@@ -29,13 +28,17 @@ _OTHER_METHODS = ("use_dora", "lora_bias", "trainable_token_indices", "layer_rep
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def add_adapter(model: Any, lora: LoraConfig) -> Any:
-    """Freeze the model and add the run's adapter in place, in float32. Returns peft's config of it."""
-    setting = "model.lora.adapter" if lora.adapter else "model.lora.target_modules"
+def add_adapter(model: Any, lora: LoraConfig, revision: str | None = None) -> Any:
+    """Freeze the model and add the run's adapter in place, in float32. Returns peft's config of it.
+
+    `revision` is that of a saved adapter on the hub.
+    """
+    saved = lora.adapter
+    setting = "model.lora.adapter" if saved else "model.lora.target_modules"
     try:
-        wrapper = _attach(model, _saved_config(lora.adapter) if lora.adapter else _new_config(model, lora))
-        if lora.adapter and model.device.type != "meta":
-            _load_saved(wrapper, lora.adapter)
+        wrapper = _attach(model, _saved_config(saved, revision) if saved else _new_config(model, lora))
+        if saved and model.device.type != "meta":
+            _load_saved(wrapper, saved, revision)
     except (OSError, ValueError, TypeError, RuntimeError, SafetensorError) as error:
         raise InputError(f"{setting}: {first_line(error)}") from None
     config = wrapper.peft_config[NAME]
@@ -119,10 +122,10 @@ def _new_config(model: Any, lora: LoraConfig) -> Any:
     )
 
 
-def _saved_config(adapter: str) -> Any:
+def _saved_config(adapter: str, revision: str | None) -> Any:
     import peft
 
-    config: Any = peft.PeftConfig.from_pretrained(adapter)
+    config: Any = peft.PeftConfig.from_pretrained(adapter, revision=revision)
     if not isinstance(config, peft.LoraConfig):
         raise ValueError(f"'{adapter}' is a {config.peft_type.value} adapter, not LoRA")
     others = [option for option in _OTHER_METHODS if getattr(config, option)]
@@ -136,9 +139,9 @@ def _saved_config(adapter: str) -> Any:
     return config
 
 
-def _load_saved(wrapper: Any, adapter: str) -> None:
+def _load_saved(wrapper: Any, adapter: str, revision: str | None) -> None:
     """peft alone would only warn of tensors that do not fit, and train on from the bare model."""
-    report = wrapper.load_adapter(adapter, NAME, is_trainable=True, torch_device="cpu")
+    report = wrapper.load_adapter(adapter, NAME, is_trainable=True, torch_device="cpu", revision=revision)
     if odd := [*report.missing_keys, *report.unexpected_keys]:
         raise ValueError(f"'{adapter}' does not fit model.name: {len(odd)} tensors differ, such as {odd[0]}")
 

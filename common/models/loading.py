@@ -15,7 +15,7 @@ from transformers import (
 )
 from transformers.utils import logging
 
-from common.errors import InputError, first_line
+from ..errors import InputError, first_line
 
 
 def load_model(

@@ -12,8 +12,7 @@ from torch import Tensor
 from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
-from common.weights.format import ADAPTER_FOLDER, WEIGHTS_FILE
-
+from ..weights.format import ADAPTER_FOLDER, WEIGHTS_FILE
 from .adapters import NAME, adapted_layers, is_on_parameter, load_adapter
 from .checkpoint_names import base_names, in_checkpoint_layout, plain_name
 from .loading import load_model

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeInt, field_validator
+from pydantic import Field, FiniteFloat, NonNegativeInt, field_validator, model_validator
 
 from ..messages import Message
 
@@ -58,12 +58,27 @@ class TensorSpec(Message):
         return math.prod(self.shape) * self.width
 
 
+class Probe(Message):
+    """A text, and the learner's log-prob of each of its tokens after the first."""
+
+    token_ids: list[NonNegativeInt]
+    log_probs: list[FiniteFloat]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not 0 < len(self.log_probs) == len(self.token_ids) - 1:
+            raise ValueError("there is not one log-prob for each token after the first")
+        return self
+
+
 class Announcement(Message):
     incarnation: str
     serial: int = Field(ge=0)
     """Publications of this incarnation before this one. Versions repeat after a restart; these do not."""
     version: int = Field(ge=0)
     digest: str
+    probe: Probe | None = None
+    """Of these weights, while a generator has yet to be compared with the learner."""
 
     @property
     def id(self) -> str:

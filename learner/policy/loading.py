@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from common.config import Config
-from common.config.model import ModelConfig
+from common.config.model import LoraConfig, ModelConfig
 from common.errors import InputError, first_line
-from common.models import loading
+from common.models import adapters, loading
+from learner.hub_commits import pinned
 from learner.model_info import ModelInfo
 
 
@@ -38,7 +39,8 @@ def load_model(config: Config, info: ModelInfo, dtype: torch.dtype, *, weights: 
     """The original model on the CPU, or without `weights` on the meta device."""
     given = config.model
     refuse_quantised(given, info)
-    options = {"revision": given.revision, "trust_remote_code": False, **copy.deepcopy(given.options)}
+    revision = pinned(given.name, given.revision, info.commits)
+    options = {"revision": revision, "trust_remote_code": False, **copy.deepcopy(given.options)}
     options.pop("dtype", None)
     try:
         if weights:
@@ -49,6 +51,12 @@ def load_model(config: Config, info: ModelInfo, dtype: torch.dtype, *, weights: 
         raise InputError(f"model.name: cannot load '{given.name}': {first_line(error)}") from None
     loading.fix_rotary_frequencies(model, config.longest_sequence)
     return model
+
+
+def add_adapter(model: Any, lora: LoraConfig, info: ModelInfo) -> bytes:
+    """Add the run's adapter in place. Returns its `adapter_config.json`."""
+    revision = pinned(lora.adapter, None, info.commits) if lora.adapter else None
+    return adapters.config_file(adapters.add_adapter(model, lora, revision))
 
 
 def round_as_autocast_does(model: Any, dtype: torch.dtype) -> None:

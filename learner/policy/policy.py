@@ -17,7 +17,6 @@ from torch.distributed.fsdp import FSDPModule
 
 from common.allocator import keep_freed_memory
 from common.config import Config
-from common.models.adapters import add_adapter, config_file
 from common.models.loading import tower_names, untie
 from common.weights.format import ADAPTER_CONFIG, ADAPTER_FILE
 from learner.model_info import ModelInfo
@@ -25,7 +24,7 @@ from learner.rows import Loss, Row, RowResult
 
 from . import state
 from .export import Exporter
-from .loading import StartingAdapter, autocast, choose_dtype, load_model, round_as_autocast_does
+from .loading import StartingAdapter, add_adapter, autocast, choose_dtype, load_model, round_as_autocast_does
 from .memory import memory_advice
 from .network import FAST, Network
 from .packing import MicroBatch, plan
@@ -65,7 +64,7 @@ class Policy:
         # Of sharded ranks only the first reads the weights, so the host holds one model and not one a rank.
         self._reads_weights = self.rank == 0 or not self._sharded
         model = load_model(config, info, self._dtype if lora else torch.float32, weights=self._reads_weights)
-        self.adapter_config = config_file(add_adapter(model, lora)) if lora else b""
+        self.adapter_config = add_adapter(model, lora, info) if lora else b""
         """With LoRA, peft's `adapter_config.json`."""
         if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
             untie(info.config)  # for the generators: an adapter can end a tie

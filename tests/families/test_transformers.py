@@ -39,7 +39,7 @@ def check_family(tmp_path, name, family, lora):
 
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_sampler_learner_and_saved_model_agree_before_and_after_an_update(tmp_path, name, lora):
+def test_sampler_learner_and_saved_model_agree(tmp_path, name, lora):
     family = FAMILIES[name]
     sides = check_family(tmp_path, name, family, lora)
     (loaded,) = (line for line in sides.logs if line["event"] == "model loaded")

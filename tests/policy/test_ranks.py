@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.support.families import make_family
 from tests.support.models import make_tiny_model
 from tests.support.policies import mixed_rows
 from tests.support.policy_ranks import CASES, policy_for, step, story
@@ -21,7 +22,7 @@ pytestmark = [pytest.mark.parametrize("case", CASES), pytest.mark.parametrize("s
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     for family in {family for family, _ in CASES.values()}:
-        make_tiny_model(root / family, family)
+        (make_family if family in ("gemma3", "qwen3_next") else make_tiny_model)(root / family, family)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     launch = subprocess.run(
         [*torchrun, "--nproc-per-node=2", "-m", "tests.support.policy_ranks", root],

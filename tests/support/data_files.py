@@ -14,6 +14,7 @@ def data_config(folder, rows=None, *overrides, model="tiny", **data):
     if rows is not None:
         data["train"] = write_rows(folder / "train.jsonl", rows)
     values = {"model": str(model), "data": data, "rewards": "length", "sampling": {"max_new_tokens": 32}}
+    values["generator"] = {"engine": "transformers"}  # `check` would import vLLM, which is slow
     return build_config(values, folder, overrides)
 
 

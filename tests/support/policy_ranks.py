@@ -9,6 +9,10 @@ from safetensors.torch import save_file
 
 from tests.support.policies import KL, LORA, make_policy, mixed_rows, weighted_loss
 
+EVERYTHING = {
+    "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+    "modules_to_save": ["lm_head"],
+}
 CASES = {
     "llama": ("llama", {}),
     "lora": ("gemma3_text", {"lora": LORA, "gradient_checkpointing": True}),
@@ -17,6 +21,8 @@ CASES = {
     "plain": ("gemma2", {}),
     "bfloat16": ("llama", {"dtype": "bfloat16", "gradient_checkpointing": True}),
     "bfloat16-lora": ("llama", {"dtype": "bfloat16", "lora": LORA}),
+    "multimodal": ("gemma3", {}),
+    "hybrid-lora": ("qwen3_next", {"lora": LORA | EVERYTHING}),
 }
 
 

@@ -6,8 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from actors.engines.batch import Batch, Request
-from actors.engines.decoder import Decoder
 from actors.engines.drafts import Draft
+from actors.engines.slot_decoder import SlotDecoder
 from benchmarks.quick_start import QUICK_START
 from rollstream import load_config
 
@@ -22,7 +22,7 @@ def accuracy(model: Path | str) -> float:
     (held_out,) = config.data.eval.values()
     rows, limit = read_rows(held_out.path), config.sampling.max_new_tokens
     tokenizer = AutoTokenizer.from_pretrained(config.model.name)
-    decoder = Decoder(AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), 512)
+    decoder = SlotDecoder(AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), 512)
     batch = Batch(decoder, torch.Generator().manual_seed(0), [tokenizer.eos_token_id], len(rows), 0)
     requests = [Request(chat_ids(tokenizer, row["prompt"]), limit, 1.0, [Draft()]) for row in rows]
     batch.waiting += requests

@@ -1,0 +1,50 @@
+"""The hub commits that a run began with, so that a resume gets the same base, template and adapter."""
+
+import json
+from pathlib import Path
+
+from transformers.utils import cached_file
+
+from common.config import Config
+from common.config.model import ModelConfig
+from common.errors import InputError, first_line
+from common.weights.format import ADAPTER_CONFIG
+
+FILE = "hub_commits.json"
+
+
+def commits_of(model: ModelConfig) -> dict[str, str]:
+    """The present commit of the model and of its adapter, unless they are folders."""
+    wanted = [(model.name, model.revision, "config.json", model.hub_options)]
+    if model.lora and model.lora.adapter:
+        wanted.append((model.lora.adapter, None, ADAPTER_CONFIG, {}))
+    commits = {}
+    for name, revision, file, options in wanted:
+        if not Path(name).is_dir():
+            # The hub's cache keeps each file under snapshots/<commit>/.
+            parts = Path(str(cached_file(name, file, revision=revision, **options))).parts[::-1]
+            commits[_key(name, revision)] = parts[parts.index("snapshots") - 1]
+    return commits
+
+
+def recorded_commits(config: Config) -> dict[str, str]:
+    """Those of the run, or else of the run whose checkpoint it branches from."""
+    branch = config.run.branch_from
+    return read_commits(Path(config.run.dir)) or (read_commits(Path(branch).parent.parent) if branch else {})
+
+
+def read_commits(run_dir: Path) -> dict[str, str]:
+    path = run_dir / FILE
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged: {first_line(error)}") from None
+
+
+def pinned(name: str, revision: str | None, commits: dict[str, str]) -> str | None:
+    """The revision to load."""
+    return commits.get(_key(name, revision), revision)
+
+
+def _key(name: str, revision: str | None) -> str:
+    return f"{name}@{revision or 'main'}"
