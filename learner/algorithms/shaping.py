@@ -59,7 +59,8 @@ def shape(scored: Scored, config: Config) -> Rewards:
         total = weighted_sum(shaped, weights, size)
     elif algorithm.truncated_reward == "soft":
         limit = scored.group.task.max_new_tokens
-        lengths = torch.tensor([int(c.loss_mask.sum()) for c in completions], dtype=torch.float64)
+        # An episode's observations count, as they do towards the limit.
+        lengths = torch.tensor([len(c.token_ids) for c in completions], dtype=torch.float64)
         penalty = soft_penalty(lengths, limit, algorithm.soft_buffer or limit / 5, algorithm.soft_penalty)
         name = algorithm.soft_reward or next(iter(shaped), "")
         # Under GDPO, a penalty that was a reward of its own would be normalised, and its size lost.

@@ -1,6 +1,7 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 
 from learner.algorithms.shaping import gated, shape
@@ -117,3 +118,9 @@ def test_metrics_with_nothing_to_measure_are_left_out():
         assert "completions/mean_terminated_length" not in found
         assert found["reward_missing_ratio"] == found["rewards/r/missing_ratio"] == 1
     assert make_algorithm().sample_metrics([]) == {}
+
+
+def test_the_soft_penalty_counts_an_episodes_observations_as_its_limit_does():
+    episode = LONG[2].model_copy(update={"loss_mask": np.arange(100) < 10})
+    shaped = shape(scored([1, 1], [LONG[0], episode]), make_config(truncated_reward="soft"))
+    assert shaped.total.tolist() == [1, 0]
