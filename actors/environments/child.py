@@ -16,18 +16,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from common.errors import InputError
 
 from ..user_code.channel import child_end, pack, requests_on
 from ..user_code.faults import describe, failed_load
 from ..user_code.loading import load_function
+from ..user_code.strays import end_strays
 from . import BUILT_IN
 from .search import Search
 from .world import Tool, World
 
-_OWNER = "ROLLSTREAM_EPISODE_PROCESS"
+_OWNER = "ROLLSTREAM_EPISODE_{}_{}"
 """Marks what a fork starts, which has another parent once the fork has crashed."""
 
 
@@ -139,7 +138,7 @@ def _fork(stage: _Stage, hatch: socket.socket) -> int:
         channel.set_inheritable(False)
         if pid := os.fork():
             return pid
-        os.environ[_OWNER] = f"{os.getppid()} {os.getpid()}"
+        os.environ[_OWNER.format(os.getppid(), os.getpid())] = "1"
         try:
             for method, arguments in requests_on(channel):
                 try:
@@ -151,20 +150,8 @@ def _fork(stage: _Stage, hatch: socket.socket) -> int:
             os._exit(0)
 
 
-def _orphans_of(pid: int) -> Iterator[psutil.Process]:
-    for other in psutil.pids():
-        with contextlib.suppress(OSError, psutil.Error):
-            if os.getpgid(other) == os.getpgrp():
-                process = psutil.Process(other)
-                if process.environ().get(_OWNER) == f"{os.getpid()} {pid}":
-                    yield process
-
-
 def _end(pid: int) -> int:
     """Kill a fork and what it started. Its id cannot have been reused, since only this reaps it."""
-    with contextlib.suppress(psutil.Error):
-        for process in psutil.Process(pid).children(recursive=True) or _orphans_of(pid):
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+    end_strays(_OWNER.format(os.getpid(), pid), lambda other: other == pid, elder=os.getpid())
     os.kill(pid, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

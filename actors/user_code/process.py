@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -17,14 +18,21 @@ import structlog
 
 from common.errors import InputError
 
+from . import strays
 from .channel import STACK_SIGNAL, pack, receive
-from .faults import MAX_ERROR_CHARACTERS, cause_of_death, shorten, too_slow
+from .faults import cause_of_death, shorten, too_slow
+from .printing import Printed
 
 log = structlog.get_logger()
 
 LOAD_SECONDS = 300.0
 _WATCH_SECONDS = 0.1
-_BOOT = "import sys; sys.path.append({root!r}); from actors.{package}.child import main; main({descriptor})"
+# Once the worker has hung up, the child waits for the guard, which finds what it has started through it.
+_BOOT = (
+    "import sys, time; sys.path.append({root!r}); from actors.{package}.child import main; "
+    "main({descriptor}); time.sleep(60)"
+)
+_GUARD = "trap '' HUP INT TERM; read line; \"$@\"; kill -9 0"
 _PACKAGES = {"reward": "scoring", "environment": "environments"}
 
 
@@ -44,13 +52,14 @@ class Process:
         self._kind, self._log_as = kind, log.bind(**{kind: label})
         self._numbers = itertools.count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
-        self._printed = ""
+        self._printed = Printed(self._log_as, kind)
+        self._variable = f"ROLLSTREAM_CHILD_{secrets.token_hex(8)}"
         self._memory: tuple[int, float] | None = None
         self._ending: asyncio.Task[None] | None = None
-        # The guard's input closes when the worker dies, however it dies. It then kills its process group:
-        # the child, even one stuck in C code, and whatever the child started.
+        # The guard's input closes when the worker dies, however it dies. It then kills the child, even one
+        # stuck in C code, and whatever the child started.
         self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -9 0"],
+            ["/bin/sh", "-c", _GUARD, "sh", sys.executable, "-P", strays.__file__, self._variable],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -68,7 +77,7 @@ class Process:
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno(), *inherited],
                 process_group=self._guard.pid,
-                env={**os.environ, "PYTHONIOENCODING": "utf-8:backslashreplace"},
+                env={**os.environ, "PYTHONIOENCODING": "utf-8:backslashreplace", self._variable: "1"},
             )
         self._usage = psutil.Process(self._child.pid)
         self._connected = asyncio.create_task(self._connect(ours))
@@ -83,7 +92,7 @@ class Process:
             lambda: asyncio.StreamReaderProtocol(output), self._child.stdout
         )
         reader, self._writer = await asyncio.open_connection(sock=channel)
-        self._logging = asyncio.create_task(self._log(output))
+        self._logging = asyncio.create_task(self._printed.follow(output))
         self._tasks = [asyncio.create_task(self._listen(reader)), asyncio.create_task(self._watch())]
 
     async def load(self, spec: dict[str, Any], seconds: float | None) -> dict[str, Any]:
@@ -112,7 +121,7 @@ class Process:
         number = next(self._numbers)
         self._writer.write(pack((number, request)))
         if not self._calls:
-            self._printed = ""
+            self._printed.tail = b""
         reply = self._calls[number] = asyncio.get_running_loop().create_future()
         try:
             await asyncio.wait([reply], timeout=seconds and seconds + grace)
@@ -142,6 +151,10 @@ class Process:
                 self._child.send_signal(STACK_SIGNAL)
             if over_limit or not reason:
                 await asyncio.sleep(0.2)  # for it to print its stack, or to finish exiting
+            group = self._guard.pid
+            await asyncio.to_thread(
+                strays.end_strays, self._variable, lambda pid: os.getpgid(pid) == group, group
+            )
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._guard.pid, signal.SIGKILL)
@@ -157,7 +170,8 @@ class Process:
             self._log_as.warning(f"{self._kind}'s process ended between calls", reason=reason)
         for reply in self._calls.values():
             if not reply.done():
-                text = shorten(f"{self._printed.strip()}\n{reason}".strip())
+                printed = self._printed.tail.decode(errors="replace").strip()
+                text = shorten(f"{printed}\n{reason}".strip())
                 reply.set_exception(Ended(text, over_limit, shared=len(self._calls) > 1))
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
@@ -167,21 +181,6 @@ class Process:
                 if (reply := self._calls.pop(number, None)) and not reply.done():
                     reply.set_result(answer)
         self._end(None)
-
-    async def _log(self, output: asyncio.StreamReader) -> None:
-        rest = b""
-        while chunk := await output.read(2**16):
-            *lines, rest = (rest + chunk).split(b"\n")
-            if len(rest) > MAX_ERROR_CHARACTERS:
-                lines, rest = [*lines, rest], b""
-            for line in lines:
-                self._log_line(line)
-        self._log_line(rest)
-
-    def _log_line(self, line: bytes) -> None:
-        if text := line.decode(errors="replace").rstrip():
-            self._printed = f"{self._printed}\n{text}"[-MAX_ERROR_CHARACTERS:]
-            self._log_as.info(f"{self._kind} printed", text=text)
 
     async def _watch(self) -> None:
         for tick in itertools.count(1):

@@ -81,7 +81,7 @@ def note(text: str):
 
 def start_and_crash():
     """Leave a process behind."""
-    Path("orphan").write_text(str(subprocess.Popen(["sleep", "600"]).pid))
+    Path("orphan").write_text(str(subprocess.Popen(["sleep", "600"], start_new_session=True).pid))
     os._exit(1)
 
 class Wordy(Echo):
@@ -143,6 +143,20 @@ def test_an_episode_is_its_replies_with_the_observations_masked_between_them(wit
     assert (one.finish_reason, one.episode.ending) == ("stop", "done")
     expected = {"count_turns": 3.5, "environment": 5, "environment/talk": 3, "environment/end": 2}
     assert scores.rewards == {name: [value] * 2 for name, value in expected.items()}
+
+
+@pytest.mark.parametrize("reply", ["bye<think>or not", "<think>bye", "<think>a</think>bye<think>b"])
+def test_rewards_and_the_environment_read_unclosed_thinking_alike(within, reply):
+    async def scenario(table):
+        [completion] = await table.play()
+        task = table.task({"prompt": "go", "answer": "bye"})
+        async with started(table.config, table.tokenizer.backend_tokenizer) as scorer:
+            return completion, await scorer.score(Group(task=task, completions=[completion]))
+
+    rewards = {"rewards": [{"use": "exact_match"}]}
+    completion, scores = within(scenario, [reply], rewards, use="own.py:Echo", max_turns=1)
+    said_bye = reply != "<think>bye"
+    assert (completion.episode.ending == "done", scores.rewards["exact_match"]) == (said_bye, [said_bye])
 
 
 def test_an_episode_of_tool_calls_alone_earns_none_of_each_part_in_use(within):

@@ -1,6 +1,7 @@
 """Functions that raise, hang, crash or swell, and the processes that they run in."""
 
 import asyncio
+import contextlib
 import subprocess
 import sys
 from pathlib import Path
@@ -128,11 +129,23 @@ def test_a_cancelled_call_does_not_hold_up_the_next(tmp_path):
     assert asyncio.run(run()).rewards == {"reward": [1]}
 
 
+@pytest.mark.parametrize("ending", ["pass", "os._exit(1)"])
+def test_a_process_in_a_session_of_its_own_ends_with_the_worker(tmp_path, ending):
+    file = tmp_path / "pid"
+    command = f"sleep 3600 & echo $! > {file}"
+    start = f"import subprocess; subprocess.run({command!r}, shell=True, start_new_session=True)"
+    score_one(tmp_path, own(tmp_path, OBEYS), [f"{start}; {ending}"])
+    with contextlib.suppress(psutil.NoSuchProcess):
+        stray = psutil.Process(int(file.read_text()))
+        wait_for(lambda: gone(stray), "the stray process to die")
+
+
 def test_children_and_theirs_die_with_a_killed_worker_which_has_no_torch(tmp_path):
     source = """
     import subprocess
     def reward(solution_str):
         subprocess.Popen(["sleep", "3600"])
+        subprocess.Popen(["/bin/sleep", "3600"], start_new_session=True, env={})
         open(solution_str, "w").close()
         return sum(range(10**15))  # holds the interpreter's lock
     """
@@ -153,7 +166,7 @@ score_one(pathlib.Path({str(tmp_path)!r}), {reward!r}, [{str(flag)!r}])
             family = psutil.Process(worker.pid).children(recursive=True)
         finally:
             worker.kill()
-    assert len(family) == 3
+    assert len(family) == 4
     wait_for(lambda: all(map(gone, family)), "the children to die")
 
 
