@@ -12,4 +12,11 @@ if [ "$1" = --hold ]; then
     uv pip list --python "$python" --format freeze > "$scratch/held.txt"
     set -- --constraints "$scratch/held.txt" "$@"
 fi
-uv pip install --python "$python" --break-system-packages --no-cache --excludes "$scratch/excluded.txt" "$@"
+uv pip install --python "$python" --break-system-packages --no-cache --excludes "$scratch/excluded.txt" "$@" && exit
+
+for last; do :; done
+if grep -qisE '^ *verl([^a-z0-9_-]|$)' "$last"; then
+    echo "verl needs an older transformers. Take it out of requirements.txt, and copy its scorer's file," \
+        "such as verl/utils/reward_score/gsm8k.py, into your project: see docs/from-verl.md." >&2
+fi
+exit 1

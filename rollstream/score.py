@@ -35,6 +35,9 @@ def score(config: Config, file: Path) -> None:
     table = open_table(file)
     if not len(table):
         raise InputError(f"{file} has no rows")
+    if not any("data_source" in row for _, row in islice(table, _ROWS_TO_RECOGNISE)):
+        rewards = [reward.model_copy(update={"sources": []}) for reward in config.rewards]
+        config = config.model_copy(update={"rewards": rewards})  # nothing tells these rows' source
     info = _model_info(config)
     scorer = Scorer(config, info.files() if info else None)
     if failed := asyncio.run(_print_scores(scorer, _Reader(config, info, table))):

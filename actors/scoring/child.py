@@ -43,7 +43,9 @@ def _load(spec: dict[str, Any]) -> tuple[Form, str]:
     function, digest = load_function(spec["use"], spec["folder"])
     if spec["kind"] == "split":
         return Split(function), digest
-    return recognise(function, spec["args"], spec["max_steps"]), digest
+    form = recognise(function, spec["use"].rpartition(":")[2], spec["args"], spec["run"])
+    form.prepare()
+    return form, digest
 
 
 def _call(form: Form, rows: list[dict[str, Any]], runner: asyncio.Runner) -> Result:

@@ -1,13 +1,15 @@
 """The ways in which a function can be called: TRL's, verl's, a built-in reward's and JEPO's split."""
 
 import inspect
+import re
 import reprlib
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from common.errors import InputError
 
+from ..replies import by_response_template
 from ..user_code.faults import BadCall
 from ..user_code.loading import keywords_of
 from .results import Result, read_value, read_values
@@ -17,6 +19,8 @@ _FORMS = (
     "a reward function takes `completions` (TRL's form: prompts, completions, completion_ids, **columns) "
     "or `solution_str` (verl's form: data_source, solution_str, ground_truth, extra_info)"
 )
+_VERLS_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
+_SOLUTION_NAMES = ("model_output", "predict_str")  # in those of verl's scorers that it calls by position
 
 
 class Form:
@@ -27,6 +31,9 @@ class Form:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+    def prepare(self) -> None:
+        """Slow work, done outside the time limit of a call."""
 
     def call(self, samples: list[Sample], result: Result) -> Any:
         return self.function(samples[0])
@@ -50,28 +57,42 @@ class Split(Form):
 
 
 class _ByKeyword(Form):
-    def __init__(self, function: Callable[..., Any], args: dict[str, Any], max_steps: int | None) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        shown: Callable[..., Any],
+        args: dict[str, Any],
+        run: dict[str, Any],
+    ) -> None:
+        """`shown` has the signature: it is the function itself, or the one that this decorates."""
         super().__init__(function)
-        self.args = args
-        self.max_steps = max_steps
-        self.names, self.required, self.takes_any = keywords_of(function)
+        self.args, self.run = args, run
+        self.names, self.required, self.takes_any = keywords_of(shown)
+        self._decorated = shown is not function
         if unknown := [key for key in args if key not in self.names and not self.takes_any]:
             raise InputError(f"args has '{unknown[0]}', but the function takes only {', '.join(self.names)}")
 
+    def columns(self, sample: Sample) -> dict[str, Any]:
+        """With the row's answer as `answer`, unless that is a column's name and no setting names another."""
+        own = {"answer": sample.answer}
+        return sample.columns | own if self.run["names_answer"] else own | sample.columns
+
     def invoke(self, offered: dict[str, Any], sample: Sample, result: Result) -> Any:
+        progress = {"global_step": sample.step, "epoch": sample.step * self.run["epochs_per_step"]}
         offered = {
             "step": sample.step,
             "mode": sample.mode,
             **offered,
-            "trainer_state": SimpleNamespace(global_step=sample.step, max_steps=self.max_steps),
+            "trainer_state": SimpleNamespace(**self.run["trainer_state"], **progress),
             "log_metric": result.log_metric,
             "log_extra": result.log_extra,
             **self.args,
         }
-        if missing := [name for name in self.required if name not in offered]:
+        missing = [name for name in self.required if name not in offered]
+        if missing and not self._decorated:  # a decorator may supply arguments itself
             raise BadCall(
                 f"it needs '{missing[0]}', which is neither in args nor among the row's columns "
-                f"({', '.join({'answer': None, **sample.columns})})"
+                f"({', '.join(self.columns(sample))})"
             )
         return self.function(**{k: v for k, v in offered.items() if self.takes_any or k in self.names})
 
@@ -79,67 +100,139 @@ class _ByKeyword(Form):
 class Trl(_ByKeyword):
     per_sample = False
 
+    def prepare(self) -> None:
+        if self.run["response_template"]:
+            by_response_template(self.run["response_template"], "", "")  # imports the parser
+
     def call(self, samples: list[Sample], result: Result) -> Any:
-        first = samples[0]
+        first, rows = samples[0], [self.columns(sample) for sample in samples]
         # TRL's own rewards read messages only.
         chat = isinstance(first.prompt, list) or str(inspect.getmodule(self.function)).count("'trl.rewards")
-        answer_names = ["answer", *(name for name in ("solution", "ground_truth") if name in self.required)]
         offered = {
-            **{name: [sample.answer for sample in samples] for name in answer_names},
-            **{name: [sample.columns[name] for sample in samples] for name in first.columns},
+            **{
+                name: [s.answer for s in samples]
+                for name in ("solution", "ground_truth")
+                if name in self.required
+            },
+            **({"reply": [_reply(sample) for sample in samples]} if "reply" in self.required else {}),
+            **{name: [row[name] for row in rows] for name in rows[0]},
             **({} if first.turns is None else {"turns": [sample.turns for sample in samples]}),
             "prompts": [sample.prompt for sample in samples],
-            "completions": [
-                [{"role": "assistant", "content": s.plain_text}] if chat else s.plain_text for s in samples
+            "completions": [self._messages(s) if chat else s.plain_text for s in samples],
+            "completion_ids": [
+                s.with_tools["token_ids"] if s.with_tools else s.token_ids or [] for s in samples
             ],
-            "completion_ids": [sample.token_ids or [] for sample in samples],
         }
         try:
             return self.invoke(offered, first, result)
-        except TypeError as error:
-            if not chat and "string indices must be integers" in str(error):
+        except (TypeError, AttributeError) as error:
+            if not chat and re.search(
+                "string indices must be|'str' object has no attribute 'get'", str(error)
+            ):
                 error.add_note(f"{error}: if that is a prompt or completion, set data.chat=true for messages")
             raise
 
     def read(self, returned: Any, samples: list[Sample]) -> list[dict[str, Any]]:
         return read_values(returned, len(samples))
 
+    def _messages(self, sample: Sample) -> Any:
+        if sample.with_tools and sample.with_tools["messages"]:
+            return sample.with_tools["messages"]
+        parsed = sample.raw and by_response_template(self.run["response_template"], *sample.raw)
+        return [parsed or {"role": "assistant", "content": sample.plain_text}]
+
 
 class Verl(_ByKeyword):
     def call(self, samples: list[Sample], result: Result) -> Any:
-        sample = samples[0]
+        offered = self.arguments(samples[0])
+        offered |= {name: offered["solution_str"] for name in _SOLUTION_NAMES if name in self.required}
+        return self.invoke(offered, samples[0], result)
+
+    def arguments(self, sample: Sample) -> dict[str, Any]:
         extra_info = sample.columns.get("extra_info", sample.columns)
-        offered = {
-            **{name: value for name, value in sample.columns.items() if name in self.required},
+        if isinstance(extra_info, dict | None):
+            added = {
+                "num_turns": 2 * len(sample.turns) if sample.turns else 2,  # the prompt counts as one
+                "rollout_reward_scores": {},
+                "experiment_name": self.run["name"],
+                "turn_scores": [],
+                "tool_rewards": [],
+            }
+            extra_info = added | (extra_info or {})
+        return {
+            **({"reply": _reply(sample)} if "reply" in self.required else {}),
+            **{name: value for name, value in self.columns(sample).items() if name in self.required},
             **({"turns": sample.turns} if "turns" in self.names and sample.turns is not None else {}),
             "data_source": sample.columns.get("data_source"),
-            "solution_str": sample.plain_text,
+            "solution_str": sample.with_tools["text"] if sample.with_tools else sample.plain_text,
             "ground_truth": sample.answer,
-            "extra_info": {} if extra_info is None else extra_info,
+            "extra_info": extra_info,
         }
-        return self.invoke(offered, sample, result)
 
 
-def recognise(function: Callable[..., Any], args: dict[str, Any], max_steps: int | None) -> Form:
+class VerlBatch(Verl):
+    per_sample = False
+
+    def call(self, samples: list[Sample], result: Result) -> Any:
+        rows = [self.arguments(sample) for sample in samples]
+        offered = {name + "s" * (name in _VERLS_NAMES): [row[name] for row in rows] for name in rows[0]}
+        return self.invoke(offered, samples[0], result)
+
+    def read(self, returned: Any, samples: list[Sample]) -> list[dict[str, Any]]:
+        return read_values(returned, len(samples))
+
+
+def _reply(sample: Sample) -> str:
+    return sample.marks.content(sample.whole).strip()
+
+
+def recognise(function: Callable[..., Any], name: str, args: dict[str, Any], run: dict[str, Any]) -> Form:
     """Tell the form from the signature. A class, or a function of neither form, is a factory for `args`."""
-    if inspect.isclass(function) or not _form_of(function):
+    if inspect.isclass(function) or not _form_of(function, name):
         try:
             inspect.signature(function).bind(**args)
         except TypeError as error:
             raise InputError(f"{_FORMS}. Nor is this a factory that args can call: {error}") from None
         function, args = function(**args), {}
-    form = _form_of(function) if callable(function) else None
+    shown = _verl_function_within(function) or function
+    form = _form_of(shown, name) if callable(function) else None
     if not form:
         raise InputError(f"{_FORMS}. Called as a factory, this gave {reprlib.repr(function)}")
-    return form(function, args, max_steps)
+    return form(function, shown, args, run)
 
 
-def _form_of(function: Callable[..., Any]) -> type[_ByKeyword] | None:
-    names, _, takes_any = keywords_of(function)
+def _named_form(function: Callable[..., Any]) -> type[_ByKeyword] | None:
+    names = set(keywords_of(function)[0])
     if "solution_str" in names:
         return Verl
-    if {"prompts", "completions", "completion_ids"} & set(names):
+    if {"prompts", "completions", "completion_ids"} & names:
         return Trl
-    if takes_any:
-        return Verl if getattr(function, "__name__", "") == "compute_score" else Trl
+    if "ground_truth" in names and names & set(_SOLUTION_NAMES):
+        return Verl
+    return VerlBatch if "solution_strs" in names else None
+
+
+def _form_of(function: Callable[..., Any], name: str) -> type[_ByKeyword] | None:
+    if (form := _named_form(function)) or not keywords_of(function)[2]:
+        return form
+    return Verl if "compute_score" in (name, getattr(function, "__name__", "")) else Trl
+
+
+def _verl_function_within(wrapper: Any, depth: int = 5) -> Callable[..., Any] | None:
+    """A decorator without `functools.wraps` hides the signature, but holds the function that has it.
+
+    Only verl's forms need this: a function that takes any keyword is otherwise called in TRL's.
+    """
+    if not (depth and callable(wrapper)) or _named_form(wrapper) or not keywords_of(wrapper)[2]:
+        return None
+    if not any(p.kind is p.VAR_POSITIONAL for p in inspect.signature(wrapper).parameters.values()):
+        return None  # it does not just pass on what it gets
+    is_function = inspect.isfunction(wrapper)
+    held = inspect.getclosurevars(wrapper).nonlocals if is_function else getattr(wrapper, "__dict__", {})
+    for inner in held.values():
+        if inspect.isfunction(inner) or inspect.isfunction(type(inner).__call__):
+            if _named_form(inner) in (Verl, VerlBatch):
+                return cast(Callable[..., Any], inner)
+            if found := _verl_function_within(inner, depth - 1):
+                return found
     return None

@@ -10,6 +10,8 @@ from ..user_code.faults import BadCall, shorten
 
 MAX_EXTRA_CHARACTERS = 10_000
 MAX_PARTS = 256
+LARGEST = 3.4e38
+"""What float32 holds, in which the learner takes advantages. Sums of larger rewards overflow."""
 
 
 @dataclass
@@ -25,7 +27,7 @@ class Result:
     """The error is that it ran out of time or memory."""
 
     def log_metric(self, name: str, value: Any) -> None:
-        if (number := _number(value)) is not None and math.isfinite(number):
+        if (number := _number(value)) is not None and abs(number) <= LARGEST:
             self.metrics.setdefault(str(name), []).append(number)
 
     def log_extra(self, column: str, values: Any) -> None:

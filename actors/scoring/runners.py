@@ -73,12 +73,16 @@ class InChildren:
     digest = ""
 
     def __init__(
-        self, reward: RewardConfig, kind: Literal["reward", "split", "built-in"], max_steps: int | None = None
+        self,
+        reward: RewardConfig,
+        kind: Literal["reward", "split", "built-in"],
+        run: dict[str, Any] | None = None,
     ) -> None:
+        """`run` is what `about_the_run` gives."""
         self._reward = reward
         self._seconds = reward.timeout_s or DEFAULT_SECONDS
         self._spec = reward.model_dump(include={"use", "args", "folder"})
-        self._spec |= {"kind": kind, "timeout": self._seconds, "max_steps": max_steps}
+        self._spec |= {"kind": kind, "timeout": self._seconds, "run": run}
         self.concurrency = reward.concurrency or 1
         self._slots = [_Slot(reward, self._spec)]
         self._free: asyncio.LifoQueue[_Slot] = asyncio.LifoQueue()

@@ -27,6 +27,10 @@ class Sample:
     marks: Marks = EVERY_FAMILY
     plain: str | None = None
     """The text without those marks that are special tokens, as users' functions get it. None if the same."""
+    raw: tuple[str, str] | None = None
+    """The prompt and the text with all special tokens, where a response template is to parse them."""
+    with_tools: dict[str, Any] | None = None
+    """Of an episode with tools: its `messages`, `token_ids` and `text`, with the results of the calls."""
 
     @property
     def whole(self) -> str:

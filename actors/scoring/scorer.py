@@ -16,10 +16,12 @@ from common.config.rewards import RewardConfig
 from common.errors import InputError
 from common.messages import Completion, Group, Prompt, RewardError, Scores, Turn
 
-from .results import Result
+from .results import LARGEST, Result
 from .runners import InChildren, OfBuiltIn, Runner
 from .sample import Sample
-from .text import TextCodec
+from .sources import is_for, names_of
+from .text import TextCodec, tokenizer_settings
+from .trainers import about_the_run
 
 log = structlog.get_logger()
 
@@ -36,8 +38,8 @@ class Scorer:
     def __init__(self, config: Config, files: dict[str, bytes] | None, rows: int | None = None) -> None:
         """`rows` counts the training data, where that is known."""
         self._config, self._files = config, files
-        planned = (config.learner.steps or 0) if rows is None else config.planned_steps(rows)
-        self._max_steps = None if planned is None else max(planned, 1)  # functions divide by it
+        template = tokenizer_settings(files or {}).get("response_template")
+        self._run = about_the_run(config, rows, template)
         self._jepo = config.algorithm.jepo if config.algorithm.name == "jepo" else None
         self._runners: dict[str, Runner] = {}
         self._codec: TextCodec | None = None
@@ -68,7 +70,7 @@ class Scorer:
         runner: Runner
         try:
             if ":" in reward.use:
-                runner = InChildren(reward, kind, self._max_steps)
+                runner = InChildren(reward, kind, self._run)
             elif kind == "split" or reward.use.endswith(".py"):
                 raise InputError(f"name the function too, as in {reward.use}:my_function")
             else:
@@ -89,7 +91,8 @@ class Scorer:
             step=task.version,
             mode="train" if task.held_out is None else "eval",
         )
-        return await self._score([self._sample(blank, completion) for completion in group.completions])
+        samples = [self._sample(blank, completion) for completion in group.completions]
+        return await self._score(samples, names_of(task.prompt, task.held_out))
 
     async def score_texts(self, prompt: Prompt, completions: list[str], sampled: bool = False) -> Scores:
         """Score ready text as if it had ended by itself at step 0.
@@ -97,7 +100,15 @@ class Scorer:
         A text with no mark of thinking is a reply, whatever the prompt opened, unless it was `sampled`.
         """
         blank, codec = self._blank(prompt), self._codec
-        samples = [replace(blank, text=t, token_ids=codec.encode(t) if codec else None) for t in completions]
+        samples = [
+            replace(
+                blank,
+                text=t,
+                token_ids=codec.encode(t) if codec else None,
+                raw=blank.raw and (blank.raw[0], t),
+            )
+            for t in completions
+        ]
         if not sampled:
             samples = [
                 s if "</think>" in s.marks.tagged(s.whole) else replace(s, prompt_end="") for s in samples
@@ -106,7 +117,7 @@ class Scorer:
             samples = [
                 replace(s, turns=[Turn(reply=s.text).model_dump(exclude={"decision"})]) for s in samples
             ]
-        return await self._score(samples)
+        return await self._score(samples, names_of(prompt, None))
 
     async def close(self) -> None:
         await asyncio.gather(*(runner.close() for runner in self._runners.values()))
@@ -119,6 +130,8 @@ class Scorer:
         blank = Sample(
             "", prompt.content, prompt.answer, prompt.columns, prompt_end=end, max_new_tokens=limit
         )
+        if self._codec and self._run["response_template"] and isinstance(prompt.content, list):
+            blank = replace(blank, raw=(self._codec.raw(prompt.token_ids.tolist()), ""))
         return replace(blank, marks=self._codec.marks) if self._codec else blank
 
     def _sample(self, blank: Sample, completion: Completion) -> Sample | None:
@@ -126,12 +139,18 @@ class Scorer:
         codec, ids, episode = self._codec, completion.token_ids.tolist(), completion.episode
         blank = replace(blank, finished=completion.finish_reason == "stop")
         if episode is None:
-            return replace(blank, text=codec.marked(ids), plain=codec.decode(ids), token_ids=ids)
+            raw = blank.raw and (blank.raw[0], codec.raw(ids))
+            return replace(blank, text=codec.marked(ids), plain=codec.decode(ids), token_ids=ids, raw=raw)
         if episode.ending == "failed":
             return None
         turns = [turn.model_dump(exclude={"decision"}) for turn in episode.turns]
         own = completion.token_ids[completion.loss_mask].tolist()
-        sample = replace(blank, text=turns[-1]["reply"] if turns else "", token_ids=own, turns=turns)
+        sample = replace(
+            blank, text=turns[-1]["reply"] if turns else "", token_ids=own, turns=turns, raw=None
+        )
+        if self._config.environment and self._config.environment.tools:
+            whole = {"messages": episode.messages, "token_ids": ids, "text": codec.decode(ids)}
+            sample = replace(sample, with_tools=whole)
         if self._config.algorithm.name == "priorzero":  # its replies are actions, chosen and not written
             return replace(sample, prompt_end="")
         start = int(np.flatnonzero(~completion.loss_mask).max(initial=-1)) + 1
@@ -139,18 +158,26 @@ class Scorer:
         plain = None if codec.marked(ids[start:]) == codec.decode(ids[start:]) else codec.decode(ids[start:])
         return replace(sample, prompt_end=codec.raw(before), plain=plain)
 
-    async def _score(self, given: Sequence[Sample | None]) -> Scores:
-        """None stands for a failed episode, which no reward sees."""
+    async def _score(self, given: Sequence[Sample | None], source: list[str]) -> Scores:
+        """None stands for a failed episode, which no reward sees. `source` holds the row's source's names."""
         sheet = _Sheet(len(given), self._config.gates)
         samples = {index: sample for index, sample in enumerate(given) if sample}
+        rewards = {reward.label: reward for reward in self._config.rewards}
+        others = [reward for reward in rewards.values() if not is_for(reward, source)]
+        for reward in others:
+            sheet.add_columns(reward.label, reward)
+        if others and len(others) == len(rewards) and not self._jepo:
+            names = ", ".join(source) or "give the row a data_source column"
+            problem = f"no reward is for this row; name its source in a reward's `sources` ({names})"
+            sheet.errors[others[0].label, problem] = [*samples]
         calls = [
             (label, indices, runner.call([samples[index] for index in indices]))
             for label, runner in self._runners.items()
+            if rewards.get(label) not in others
             for indices in ([[i] for i in samples] if runner.per_sample else [[*samples]])
             if indices
         ]
         results = await asyncio.gather(*(call for _, _, call in calls))
-        rewards = {reward.label: reward for reward in self._config.rewards}
         for (label, indices, _), result in zip(calls, results, strict=True):
             sheet.enter(label, rewards.get(label), indices, result)
         for name in sheet.not_finite - self._warned:
@@ -190,14 +217,17 @@ class _Sheet:
         self.errors: dict[tuple[str, str], list[int]] = defaultdict(list)
         self.not_finite: set[str] = set()
 
-    def enter(self, label: str, reward: RewardConfig | None, indices: list[int], result: Result) -> None:
+    def add_columns(self, label: str, reward: RewardConfig | None) -> None:
         for name in [label, *(reward.weights if reward else [])]:
             self.rewards.setdefault(name, [None] * self.size)
+
+    def enter(self, label: str, reward: RewardConfig | None, indices: list[int], result: Result) -> None:
+        self.add_columns(label, reward)
         if result.error is not None:
             self.errors[label, result.error] += indices
             return
         for index, value in zip(indices, result.values, strict=True):
-            if reward and (problem := _lacking(reward, value, self._gates)):
+            if reward and (problem := _lacking(reward, value, self._gates) or _too_large(reward, value)):
                 self.errors[label, problem].append(index)
             else:
                 self._enter_value(label, index, value)
@@ -208,7 +238,7 @@ class _Sheet:
             name = f"{label}/{part}" if part else label
             if isinstance(number, str | bool):
                 self.extras[name][index] = number
-            elif number is not None and math.isfinite(number):
+            elif number is not None and abs(number) <= LARGEST:
                 self.rewards[name][index] = number
             elif number is not None:
                 self.not_finite.add(label)
@@ -223,6 +253,13 @@ class _Sheet:
             else:
                 problem = f"log_extra got {len(values)} values of '{name}' for {len(indices)} completions"
                 log.warning("extra column left out", reward=label, reason=problem)
+
+
+def _too_large(reward: RewardConfig, value: dict[str, Any]) -> str | None:
+    for number in (value.get(part) for part in reward.parts or [""]):
+        if isinstance(number, float) and LARGEST < abs(number) < math.inf:
+            return f"it gave {number:g}, and a reward must lie within ±{LARGEST:g}; scale it down, or clip it"
+    return None
 
 
 def _lacking(reward: RewardConfig, value: dict[str, Any], gates: list[str]) -> str | None:

@@ -14,6 +14,10 @@ from ..replies import marks_of
 _TAGS = [f"<{slash}{tag}>" for tag in ("think", "answer", "tool_call", "response") for slash in ("", "/")]
 
 
+def tokenizer_settings(files: dict[str, bytes]) -> dict[str, Any]:
+    return dict(json.loads(files.get("tokenizer_config.json", b"{}")))
+
+
 class TextCodec:
     """Leaves special tokens out, but for those that spell a marker which rewards look for."""
 
@@ -25,13 +29,12 @@ class TextCodec:
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder().values()
         special = {token.content for token in added if token.special}
-        settings = json.loads(files.get("tokenizer_config.json", b"{}"))
+        settings = tokenizer_settings(files)
         for role in ("bos_token", "eos_token", "pad_token"):
             if token := settings.get(role):
                 special.add(token["content"] if isinstance(token, dict) else token)
         template = settings.get("chat_template") or files.get("chat_template.jinja", b"").decode()
-        self.response_template: dict[str, Any] | None = settings.get("response_template")
-        self.marks = marks_of((token.content for token in added), template, self.response_template)
+        self.marks = marks_of((token.content for token in added), template, settings.get("response_template"))
         markers = [*_TAGS, *markers]
         hidden = {token for token in special if not any(token in marker for marker in markers)}
         self._hidden = set(map(self._tokenizer.token_to_id, hidden))

@@ -12,6 +12,10 @@ MAX_ERROR_CHARACTERS = 4000
 _ACTORS = Path(__file__).parents[1]
 _CALLERS = ("scoring", "user_code", "environments/child.py", "environments/world.py")
 _OUR_FRAMES = (*(str(_ACTORS / caller) for caller in _CALLERS), "<frozen importlib")
+_WITHOUT_VERL = (
+    "verl needs an older transformers, so it cannot be installed beside Rollstream. Copy the scorer's file, "
+    "such as verl/utils/reward_score/gsm8k.py, into your project, and name it as gsm8k.py:compute_score"
+)
 
 
 class BadCall(Exception):
@@ -33,7 +37,10 @@ def describe(error: BaseException) -> str:
 
 
 def failed_load(error: BaseException) -> str:
-    return str(error) if isinstance(error, InputError) else f"loading it failed:\n{describe(error)}"
+    if isinstance(error, InputError):
+        return str(error)
+    lacks_verl = isinstance(error, ModuleNotFoundError) and error.name == "verl"
+    return f"loading it failed:\n{describe(error)}" + f"\n{_WITHOUT_VERL}" * lacks_verl
 
 
 def too_slow(seconds: float) -> str:

@@ -1,5 +1,6 @@
 """Importing a user's function. This rearranges the import system, so it is for child processes only."""
 
+import ast
 import difflib
 import hashlib
 import importlib
@@ -23,9 +24,15 @@ def load_function(use: str, folder: str | None) -> tuple[Any, str]:
     folders = [Path(folder)] if folder and Path(folder).is_dir() else []
     if where.endswith(".py"):
         file = _find_file(Path(where))
+        imports = [
+            node for node in ast.walk(ast.parse(file.read_bytes(), file)) if isinstance(node, ast.ImportFrom)
+        ]
+        _refuse_hiding(file, imports)
+        levels = max((node.level for node in imports), default=0)
+        top = _top_package(file, levels, folders) if levels else None
         folders.insert(0, file.parent)
         _put_first(folders)
-        module = _import_file(file)
+        module = _import_in_package(file, top) if top else _import_file(file)
     else:
         folders.append(Path.cwd())
         _put_first(folders)
@@ -40,7 +47,7 @@ def load_function(use: str, folder: str | None) -> tuple[Any, str]:
         found = getattr(found, attribute)
     if not callable(found):
         raise InputError(f"{use} is a {type(found).__name__}, not a function")
-    return found, _digest(module, folders)
+    return found, _digest(module, folders, in_package=where.endswith(".py"))
 
 
 def keywords_of(function: Callable[..., Any]) -> tuple[list[str], list[str], bool]:
@@ -86,6 +93,43 @@ def _import_file(file: Path) -> ModuleType:
     return module
 
 
+def _refuse_hiding(file: Path, imports: list[ast.ImportFrom]) -> None:
+    """A file that imports from a library of its own name would get itself, as verl's math_verify.py would."""
+    if any(not node.level and (node.module or "").partition(".")[0] == file.stem for node in imports):
+        spec = None if file.stem in sys.modules else importlib.util.find_spec(file.stem)
+        if spec and spec.has_location and Path(spec.origin or "").resolve() != file:
+            raise InputError(
+                f"{file.name} hides the installed '{file.stem}', which it imports; rename the file"
+            )
+
+
+def _top_package(file: Path, levels: int, folders: list[Path]) -> Path:
+    """As far up as its imports reach, as there are __init__.py files, and as the config's folder allows."""
+    top = file.parents[min(levels, len(file.parents)) - 1]
+    while top.parent != top and (
+        (top.parent / "__init__.py").is_file() or any(folder in top.parent.parents for folder in folders)
+    ):
+        top = top.parent
+    return top
+
+
+def _import_in_package(file: Path, top: Path) -> ModuleType:
+    """A file with relative imports, as a member of the package that lies in `top`."""
+    sys.path.append(str(top.parent))
+    name = top.name
+    found = importlib.util.find_spec(name) if name.isidentifier() and name not in sys.modules else None
+    if not (found and [*(found.submodule_search_locations or [])][:1] == [str(top)]):
+        name, start = "user_package", top / "__init__.py"  # its own name is taken, or is none
+        spec = importlib.util.spec_from_file_location(name, start) if start.is_file() else None
+        spec = spec or ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = [str(top)]
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        if start.is_file() and spec.loader:
+            spec.loader.exec_module(sys.modules[name])
+    inner = [part for part in file.relative_to(top).with_suffix("").parts if part != "__init__"]
+    return importlib.import_module(".".join([name, *inner]))
+
+
 def _import_module(name: str, folders: list[Path]) -> ModuleType:
     if not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"'{name}' is neither a module's name nor a file that ends in .py")
@@ -94,18 +138,24 @@ def _import_module(name: str, folders: list[Path]) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
+        if error.name == "verl":
+            raise  # `failed_load` has advice for that
         places = " or ".join(dict.fromkeys(map(str, folders)))
         raise InputError(f"no module '{name}' is installed, or lies in {places}") from None
 
 
-def _digest(module: ModuleType, folders: list[Path]) -> str:
+def _digest(module: ModuleType, folders: list[Path], in_package: bool) -> str:
     """Of contents alone, so that machines agree wherever they keep the files."""
-    files = set()
+    files, package = set(), module.__name__.partition(".")[0] if in_package else None
     for name, other in list(sys.modules.items()):
         file = getattr(other, "__dict__", {}).get("__file__")
         if isinstance(file, str) and file.endswith(".py"):
             top = name.partition(".")[0]
-            if other is module or any(file.startswith((f"{f / top}.py", f"{f / top}/")) for f in folders):
+            if (
+                other is module
+                or top == package
+                or any(file.startswith((f"{f / top}.py", f"{f / top}/")) for f in folders)
+            ):
                 files.add(Path(file))
     ours = Path(__file__).parents[2]
     files = {file for file in files if not any(file.is_relative_to(ours / name) for name in _OUR_PACKAGES)}

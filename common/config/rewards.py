@@ -1,10 +1,14 @@
 """Settings of the rewards."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from .fields import Function, Location, Options, Section
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
 class Gate(Section):
@@ -25,6 +29,10 @@ class RewardConfig(Section):
     """For a function that returns parts: weights of those that are trained on in place of its score."""
     gate: Gate | None = None
     """Pay this reward only where another is high enough."""
+    sources: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field(
+        default_factory=list
+    )
+    """Score only rows whose `data_source` column, source path or held-out set is listed. Default: all."""
     args: Options = Field(default_factory=dict)
     """Options of a built-in reward, or further keyword arguments of the function or its factory."""
     timeout_s: float | None = Field(None, gt=0, le=86_400)

@@ -80,7 +80,8 @@ class Config(Section):
         """A digest of the settings that decide a group's scores."""
         jepo = self.algorithm.jepo
         deciding = (
-            [(reward.use, reward.label, reward.args) for reward in self.rewards],
+            # Without `sources`, the digest is that of runs from before the setting existed.
+            [(reward.use, reward.label, reward.args, *reward.sources) for reward in self.rewards],
             jepo.marker,
             jepo.split,
         )

@@ -60,7 +60,9 @@ def test_an_evaluation_without_steps_can_divide_by_max_steps(tmp_path):
 def test_verl_form_returns_numbers_dicts_and_tuples(tmp_path):
     source = """
     def compute_score(data_source, solution_str, ground_truth, extra_info=None, score=1.0):
-        assert (data_source, ground_truth, extra_info, score) == ("gsm", "7", {"index": 4}, 1.0)
+        added = {"num_turns": 2, "rollout_reward_scores": {}, "turn_scores": [], "tool_rewards": []}
+        info = {"index": 4, "experiment_name": "default", **added}
+        assert (data_source, ground_truth, extra_info, score) == ("gsm", "7", info, 1.0)
         return eval(solution_str)
     """
     texts = ["True", "{'score': 2, 'acc': True, 'pred': 'x'}", "(3, 0.5)", "float('nan')", "1/0", "'1'", "{}"]
@@ -168,6 +170,47 @@ def test_what_a_function_prints_goes_to_the_log(tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_a_flood_of_prints_is_counted_and_not_logged(tmp_path):
+    source = "def reward(solution_str):\n for _ in range(50_000): print('x' * 100)\n return 1"
+    with capture_logs() as logs:
+        assert score_one(tmp_path, own(tmp_path, source), ["a"]).rewards == {"reward": [1]}
+    *lines, warning = logs
+    assert (len(lines), warning["left_out_bytes"]) == (1000, 49_000 * 100)
+
+
+def test_a_reward_too_large_to_train_on_is_an_error(tmp_path):
+    reward = own(tmp_path, "def reward(solution_str): return {'score': float(solution_str), 'hash': 1e308}")
+    scores = score_one(tmp_path, reward, ["1e308", "-1e18"])
+    assert scores.rewards == {"reward": [None, -1e18]}
+    assert [(e.completions, "it gave 1e+308" in e.traceback) for e in scores.errors] == [([0], True)]
+
+
+@pytest.mark.parametrize(
+    ("top", "marked"), [("pack", True), ("pack", False), ("code", True), ("my-pack", False)]
+)
+def test_a_file_may_have_relative_imports(tmp_path, top, marked):
+    (inner := tmp_path / top / "inner").mkdir(parents=True)
+    if marked:
+        (tmp_path / top / "__init__.py").touch()
+    (tmp_path / top / "base.py").write_text("A = 1")
+    (inner / "helper.py").write_text("from ..base import A")
+    (inner / "rewards.py").write_text("from .helper import A\ndef reward(solution_str): return A")
+    reward = {"use": f"{top}/inner/rewards.py:reward"}
+    assert score_one(tmp_path, reward, ["a"]).rewards == {"reward": [1]}
+    first = digest(config_with(tmp_path, [reward]))
+    (tmp_path / top / "base.py").write_text("A = 22")
+    assert digest(config_with(tmp_path, [reward])) != first
+
+
+@pytest.mark.parametrize(("data", "expected"), [({}, 1), ({"answer_column": "final"}, 2)])
+def test_answer_column_goes_before_a_column_named_answer(tmp_path, data, expected):
+    source = "trl = lambda completions, answer: answer\nverl = lambda solution_str, answer: answer"
+    rewards = [own(tmp_path, source, name) for name in ("trl", "verl")]
+    group = group_of(["a"], answer=2, columns={"answer": 1, "final": 2})
+    [scores] = score_all(tmp_path, rewards, [group], data={"submitted": True, **data})
+    assert scores.rewards == {"trl": [expected], "verl": [expected]}
+
+
 @pytest.mark.parametrize(
     ("reward", "message"),
     [
@@ -179,6 +222,8 @@ def test_what_a_function_prints_goes_to_the_log(tmp_path, capfd):
         ({"use": "mine.py:odd"}, "takes `completions`"),
         ({"use": "mine.py:reward", "args": {"scael": 1}}, "args has 'scael'"),
         ({"use": "broken.py:f"}, r'(?s)broken.py", line 1.*No module named'),
+        ({"use": "verl.utils.reward_score.gsm8k:compute_score"}, "Copy the scorer's file"),
+        ({"use": "math_verify.py:f"}, "hides the installed 'math_verify'"),
         ({"use": "dies.py:f"}, "exit status 3"),
         ({"use": "length", "args": {"max_token": 3}}, "did you mean 'max_tokens'"),
         ({"use": "length", "args": {"max_tokens": 3, "target": 5}}, "must be above"),
@@ -191,6 +236,7 @@ def test_what_a_function_prints_goes_to_the_log(tmp_path, capfd):
 def test_a_wrong_reward_is_refused_at_the_start(tmp_path, reward, message):
     own(tmp_path, "def reward(completions): ...\ndef odd(text): ...")
     (tmp_path / "broken.py").write_text("import not_installed_here")
+    (tmp_path / "math_verify.py").write_text("from math_verify.errors import TimeoutException")
     (tmp_path / "dies.py").write_text("import os; os._exit(3)")
     with pytest.raises(InputError, match=message):
         digest(config_with(tmp_path, [reward]))

@@ -93,9 +93,12 @@ def test_the_marks_of_another_family_are_plain_text():
 
 def test_a_users_function_gets_the_text_that_its_trainer_would_pass(tmp_path):
     tokenizer = byte_tokenizer(["</s>", "[THINK]", "[/THINK]"])
-    reward = own(tmp_path, "def reward(solution_str): return {'score': 0, 'text': solution_str}")
+    reward = own(
+        tmp_path, "def reward(solution_str, reply): return {'score': reply == '7', 'text': solution_str}"
+    )
     group = group_of(["[THINK]4[/THINK]7"], tokenizer=tokenizer)
-    assert score_all(tmp_path, [reward], [group], tokenizer)[0].extras == {"reward/text": ["47"]}
+    [scores] = score_all(tmp_path, [reward], [group], tokenizer)
+    assert (scores.extras, scores.rewards) == ({"reward/text": ["47"]}, {"reward": [1]})
 
 
 JSON = '{"n": 1, "zip": "007"}'

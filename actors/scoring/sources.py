@@ -1,0 +1,27 @@
+"""Which rewards are for a row, when some are for certain data sources alone."""
+
+from fnmatch import fnmatchcase
+
+from common.config.rewards import RewardConfig
+from common.messages import Prompt
+
+
+def names_of(prompt: Prompt, held_out: str | None) -> list[str]:
+    """All that a reward's `sources` may call this row's source."""
+    column = prompt.columns.get("data_source")
+    names = [None if column is None else str(column), prompt.source, held_out]
+    return [name for name in names if name]
+
+
+def is_for(reward: RewardConfig, names: list[str]) -> bool:
+    """A path may be given by its end, since the config's paths have been made absolute."""
+    return not reward.sources or any(
+        name == wanted or fnmatchcase(name, wanted) or (name.startswith("/") and _ends_with(name, wanted))
+        for wanted in reward.sources
+        for name in names
+    )
+
+
+def _ends_with(path: str, wanted: str) -> bool:
+    end = "/" + wanted.removeprefix("./").strip("/")
+    return path.endswith(end) or fnmatchcase(path, f"*{end}")
