@@ -11,8 +11,11 @@ Cause = Literal["learner", "generator", "in_flight", "straggler", "reward", "pro
 _WINDOW_S = 120
 _WINDOW_STEPS = 5
 _MOST_LOOKS = 7200
-_FEWEST_LOOKS = 3
+_FIRST_VERDICT_S = 10
+_FIRST_VERDICT_STEPS = 2
 _NOTABLE = 0.2
+_LEAD = 1.25
+"""How far a cause must be ahead of the present one to replace it, so that a close call does not flicker."""
 _TARGET_LOAD = 0.8
 _WAITS: dict[Cause, tuple[str, str]] = {
     "generator": ("samples", "add generators, on cores or GPUs of their own"),
@@ -23,7 +26,7 @@ _WAITS: dict[Cause, tuple[str, str]] = {
     ),
     "straggler": (
         "its oldest groups",
-        "others are ready, so raise algorithm.max_staleness, or remove the slowest worker",
+        "others are ready, so raise algorithm.max_staleness, or remove the slowest generator",
     ),
     "reward": ("scores", "add reward workers, or raise the reward's concurrency"),
     "prompts": ("prompts", "submit more"),
@@ -36,36 +39,58 @@ class Look:
     cause: Cause
     generators: int
     busy_generators: int
+    head_start: bool = False
+    """The learner is still on the batches that were issued together at its start."""
 
 
 def cause_of_wait(with_workers: int, batch_is_ready: bool, queues: dict[str, dict[str, int]]) -> Cause:
-    tasks, rollouts = (queues.get(name, {}) for name in ("tasks", "rollouts"))
+    """Also when a batch is ready but for its oldest groups, the role that holds those is to blame."""
+    tasks, rollouts, scored = (queues.get(name, {}) for name in ("tasks", "rollouts", "scored"))
+    sampling, scoring = sum(tasks.values()), sum(rollouts.values())
     if not with_workers:
         return "prompts"
+    if scoring > sampling:
+        return "reward"
+    if not sampling and any(scored.values()):
+        return "learner"  # it has yet to take them in
     if batch_is_ready:
         return "straggler"
-    if sum(rollouts.values()) > sum(tasks.values()):
-        return "reward"
     return "generator" if tasks.get("waiting") else "in_flight"
 
 
 class Bottleneck:
     def __init__(self) -> None:
         self._looks: deque[Look] = deque(maxlen=_MOST_LOOKS)
+        self._cause: Cause | None = None
 
     def add(self, look: Look, step_s: float) -> None:
-        self._looks.append(look)
-        while look.at - self._looks[0].at > max(_WINDOW_S, _WINDOW_STEPS * step_s):
-            self._looks.popleft()
+        looks = self._looks
+        if look.head_start and look.cause == "learner" and not looks:
+            return  # these batches were sampled while it loaded or waited for the first
+        looks.append(look)
+        while look.at - looks[0].at > max(_WINDOW_S, _WINDOW_STEPS * step_s):
+            looks.popleft()
+        # Within one step, the learner may do nothing but wait, or nothing but train.
+        long_enough = look.at - looks[0].at >= max(_FIRST_VERDICT_S, _FIRST_VERDICT_STEPS * step_s)
+        if self._cause or long_enough or len(looks) == _MOST_LOOKS:
+            self._cause = self._main_cause()
+
+    def _waits(self) -> Counter[Cause]:
+        return Counter(look.cause for look in self._looks if look.cause != "learner")
+
+    def _main_cause(self) -> Cause:
+        waits, present = self._waits(), self._cause
+        notable = _NOTABLE / _LEAD if present not in (None, "learner") else _NOTABLE
+        if waits.total() / len(self._looks) < notable:
+            return "learner"
+        return max(waits, key=lambda cause: waits[cause] * (_LEAD if cause == present else 1))
 
     def verdict(self) -> dict[str, Any] | None:
-        looks = self._looks
-        if len(looks) < _FEWEST_LOOKS:
+        if not (cause := self._cause):
             return None
-        waits = Counter(look.cause for look in looks if look.cause != "learner")
+        looks, waits = self._looks, self._waits()
         waiting = waits.total() / len(looks)
         live, busy = fmean(look.generators for look in looks), fmean(look.busy_generators for look in looks)
-        cause: Cause = waits.most_common(1)[0][0] if waiting >= _NOTABLE else "learner"
         if cause == "learner":
             text = f"the learner is the limit, busy {1 - waiting:.0%} of the time"
             idle = f", while generators idle {1 - busy / live:.0%} of it" if busy < live else ""

@@ -130,7 +130,8 @@ class Monitor:
             full = len(ledger.ready) >= self._config.learner.groups_per_step
             cause = cause_of_wait(len(ledger.waiting), full, self._roster.queues)
         generators = self._roster.workers("generator").values()
-        look = Look(now, cause, len(generators), sum(seen.status.busy > 0 for seen in generators))
+        head_start = ledger.version <= self._first_version + self._config.algorithm.max_staleness
+        look = Look(now, cause, len(generators), sum(seen.status.busy > 0 for seen in generators), head_start)
         self._bottleneck.add(look, self._history.mean("step_time") or float("inf"))
 
     def _pipeline_troubles(self, now: float) -> Iterator[Trouble]:
