@@ -98,7 +98,7 @@ class Loop:
         evaluated = evaluated | self.evaluator.collect()
         result = self.trainer.train(batch, ledger.version)
         kept = batch[: self.config.run.samples_per_step]
-        samples = sample_records(step, kept, result.advantages, self.info.tokenizer)
+        samples = sample_records(step, kept, result.advantages, self.trainer.algorithm, self.info.tokenizer)
         trained = [scored.group.task.id for scored in batch]
         with self.state.changed:
             metrics = self._metrics(groups, batch, result, waited_s) | evaluated

@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from common.messages import Scored
+from learner.algorithms.algorithm import Algorithm
 from learner.episodes import episode_metrics, episode_record, episodes_of
 from learner.ledger import Ledger
 
 
 def sample_records(
-    step: int, batch: Sequence[Scored], advantages: Sequence[list[float]], tokenizer: Any
+    step: int,
+    batch: Sequence[Scored],
+    advantages: Sequence[list[float]],
+    algorithm: Algorithm,
+    tokenizer: Any,
 ) -> list[dict[str, Any]]:
     records = []
     for scored, group_advantages in zip(batch, advantages, strict=False):
@@ -27,6 +32,7 @@ def sample_records(
             "versions": [[version for version, _ in c.spans] for c in completions],
             "finish_reasons": [c.finish_reason for c in completions],
             "rewards": scored.scores.rewards,
+            "total_rewards": algorithm.total_rewards(scored),
             "advantages": group_advantages,
         }
         if task.prompt.reference:

@@ -1,6 +1,7 @@
 """`rollstream status`."""
 
 import json
+import re
 import time
 from collections.abc import Iterator
 from itertools import islice
@@ -14,6 +15,7 @@ from rich.text import Text
 from common.excerpt import excerpt
 from common.logs import printable
 from rollstream.dashboard.samples import read_samples
+from rollstream.dashboard.tracebacks import headline
 from rollstream.run_status import Status, duration, find_status
 
 _COLOURS = {"running": "green", "finished": "green", "stopped": "yellow"}
@@ -77,8 +79,7 @@ def _warnings(status: Status) -> Iterator[RenderableType]:
         yield _text(f"  {warning['advice']}")
     latest = {f"{problem['kind']}/{problem['name']}": problem["error"] for problem in status["problems"]}
     for key, count in status["problem_counts"].items():
-        last_line = latest.get(key, "").strip().rpartition("\n")[2]
-        yield Text.assemble(_text(f"{key}: {count}  ", "yellow"), _text(last_line))
+        yield Text.assemble(_text(f"{key}: {count}  ", "yellow"), _text(headline(latest.get(key, ""))))
     if not status["warnings"] and not status["error"]:
         yield _text("No warnings.", "green")
 
@@ -89,10 +90,17 @@ def _learning(status: Status) -> Iterator[RenderableType]:
         before_training = trend.get("at_step") == 0
         figures = (trend["last"], None) if before_training else (trend["first"], trend["last"])
         shown = ["-" if figure is None else f"{figure:.3f}" for figure in figures]
-        basis = f"step {trend['at_step']:.0f}" if "at_step" in trend else f"{trend['steps']}-step means"
+        basis = _evaluated_steps(trend, status) if "at_step" in trend else f"{trend['steps']}-step means"
         rows.append([trend["metric"], *shown, basis])
     if rows:
         yield _table(["Learning", "at first", "latest", "from"], rows)
+
+
+def _evaluated_steps(trend: dict[str, Any], status: Status) -> str:
+    """The versions that sampled it: beside training, those are later than the one at which it began."""
+    held_out, metrics = re.sub("/(reward|pass@1|jepo/bound)$", "", trend["metric"]), status.get("metrics", {})
+    oldest, newest = (metrics.get(f"{held_out}/version_{end}", trend["at_step"]) for end in ("min", "max"))
+    return f"step {newest:.0f}" if oldest == newest else f"steps {oldest:.0f}–{newest:.0f}"
 
 
 def _pipeline(status: Status) -> Iterator[RenderableType]:

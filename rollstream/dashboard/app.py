@@ -1,17 +1,20 @@
 """The dashboard's routes, and what keeps other web sites from reading them."""
 
+import asyncio
 import contextlib
 import ipaddress
 import json
 import math
+import shlex
 import time
 from collections.abc import Awaitable, Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.middleware.gzip import GZipMiddleware
@@ -22,7 +25,8 @@ from starlette.staticfiles import StaticFiles
 
 from rollstream.dashboard.curves import Curves
 from rollstream.dashboard.prometheus import exposition
-from rollstream.dashboard.samples import Filter, list_groups, one_group
+from rollstream.dashboard.samples import Filter, Place, list_groups, one_group
+from rollstream.dashboard.tracebacks import headline
 from rollstream.run_status import read_folder
 
 _HEADERS = {
@@ -41,25 +45,32 @@ class _Steps(BaseModel):
     last: float = math.inf
 
 
-class _Place(BaseModel):
-    step: int
-    task_id: str
+class _Pause(BaseModel):
+    pause_s: float = Field(0, ge=0, le=1)
 
 
 def make_app(folder: Path, curves: Curves, host_names: Collection[str]) -> Starlette:
-    def status(_: Request) -> Response:
-        return _json({"dir": str(folder), "now": time.time(), "status": read_folder(folder)})
+    """`state.watched` is when a page last followed the run."""
+
+    async def status(request: Request) -> Response:
+        # The page waits here between two looks, since a browser slows the timers of a background tab.
+        if pause_s := _Pause.model_validate(dict(request.query_params)).pause_s:
+            request.app.state.watched = time.monotonic()
+            await asyncio.sleep(pause_s)
+        return await run_in_threadpool(_status, folder)
 
     def charts(request: Request) -> Response:
         steps = _Steps.model_validate(dict(request.query_params))
         return _json(curves.charts(steps.first, steps.last, request.query_params.getlist("metric")))
 
     def groups(request: Request) -> Response:
-        return _json(list_groups(folder, Filter.model_validate(dict(request.query_params))))
+        query = dict(request.query_params)
+        around = Place.model_validate(query) if "step" in query else None
+        return _json(list_groups(folder, Filter.model_validate(query), around))
 
     def group(request: Request) -> Response:
         query = dict(request.query_params)
-        place = _Place.model_validate(query)
+        place = Place.model_validate(query)
         return _json(one_group(folder, place.step, place.task_id, Filter.model_validate(query)))
 
     def metrics(_: Request) -> Response:
@@ -74,7 +85,7 @@ def make_app(folder: Path, curves: Curves, host_names: Collection[str]) -> Starl
         response.headers.update(_HEADERS)
         return response
 
-    return Starlette(
+    app = Starlette(
         routes=[
             *(Route(f"/api/{route.__name__}", route) for route in (status, charts, groups, group)),
             Route("/metrics", metrics),
@@ -86,6 +97,15 @@ def make_app(folder: Path, curves: Curves, host_names: Collection[str]) -> Starl
         ],
         exception_handlers={ValidationError: _refuse},
     )
+    app.state.watched = -math.inf
+    return app
+
+
+def _status(folder: Path) -> Response:
+    if status := read_folder(folder):
+        status["problems"] = [each | {"headline": headline(each["error"])} for each in status["problems"]]
+    command = shlex.join(["rollstream", "dashboard", str(folder)])
+    return _json({"dir": str(folder), "command": command, "now": time.time(), "status": status})
 
 
 def _is_ours(header: str, names: Collection[str]) -> bool:
@@ -97,7 +117,9 @@ def _is_ours(header: str, names: Collection[str]) -> bool:
 
 
 def _json(value: Any) -> Response:
-    return Response(json.dumps(value), media_type="application/json")  # ASCII, so lone surrogates pass
+    """In ASCII, so that lone surrogates pass, and with null for NaN and infinity, which a browser refuses."""
+    text = json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
+    return Response(text, media_type="application/json")
 
 
 def _refuse(_: Request, error: Exception) -> Response:

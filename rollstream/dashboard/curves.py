@@ -23,15 +23,12 @@ class Chart(NamedTuple):
     """From a pattern of metric names to a label, which may refer to the pattern's groups."""
 
 
+_HELD_OUT_HELP = "95% intervals; bars span the sampling versions."
 _CHARTS = [
     Chart("Learning", "Reward", "The weighted sum, over each step's completions.", {"reward": "reward"}),
     Chart("Learning", "Each reward", "Means, before weights.", {"rewards/(.+)/mean": r"\1"}),
-    Chart(
-        "Learning",
-        "Held-out evaluation",
-        "With 95% intervals.",
-        {"eval/(.+)/(reward|pass@1)": r"\1 \2"},
-    ),
+    Chart("Learning", "Held-out reward", _HELD_OUT_HELP, {"eval/(.+)/reward": r"\1"}),
+    Chart("Learning", "Held-out pass@1", _HELD_OUT_HELP, {"eval/(.+)/pass@1": r"\1"}),
     Chart(
         "Learning",
         "JEPO bound",
@@ -101,7 +98,8 @@ _CHARTS = [
     ),
 ]
 _CHARTED = re.compile(
-    "|".join([*(pattern for chart in _CHARTS for pattern in chart.series), "eval/.+/(step|low|high)"])
+    "|".join(pattern for chart in _CHARTS for pattern in chart.series)
+    + "|eval/.+/(step|version_min|version_max|low|high)"
 )
 
 
@@ -131,9 +129,7 @@ class Curves:
             series = [
                 {"label": found.expand(label), "metric": name, **_series(columns, name, first, last)}
                 for pattern, label in chart.series.items()
-                for name in sorted(
-                    columns, key=lambda name: (name.endswith(("max", "max_length", "@1")), name)
-                )
+                for name in sorted(columns, key=lambda name: (name.endswith(("max", "max_length")), name))
                 if (found := re.fullmatch(pattern, name))
             ]
             if series:
@@ -143,25 +139,36 @@ class Curves:
 
 
 def _series(columns: dict[str, Column], name: str, first: float, last: float) -> dict[str, Any]:
-    values = columns[name]
-    evaluated = [column for key, column in columns.items() if re.fullmatch("eval/.+/step", key)]
-    held_out = name.startswith("eval/") and bool(evaluated)
-    steps = np.fmax.reduce(evaluated) if held_out else columns["step"]
-    shown = np.isfinite(values) & (steps >= first) & (steps <= last)
-    low = high = values = values[shown]
+    values = low = high = columns[name]
     if f"{name}/low" in columns and f"{name}/high" in columns:
-        low, high = np.fmin(low, columns[f"{name}/low"][shown]), np.fmax(high, columns[f"{name}/high"][shown])
-    return _thinned(steps[shown], values, low, high) | {"dots": held_out}
+        low, high = np.fmin(low, columns[f"{name}/low"]), np.fmax(high, columns[f"{name}/high"])
+    versions = _evaluated_versions(columns, name)
+    since, until = versions or (columns["step"], columns["step"])
+    shown = np.isfinite(values) & (until >= first) & (since <= last)
+    return _thinned(*(each[shown] for each in (since, until, values, low, high))) | {"dots": bool(versions)}
 
 
-def _thinned(steps: Column, values: Column, low: Column, high: Column) -> dict[str, Any]:
-    """At most `POINTS` means of neighbouring steps, each with the lowest and highest value among them."""
-    if len(steps) > POINTS:
-        edges = np.arange(steps[0], steps[-1] + 1, np.ceil((np.ptp(steps) + 1) / POINTS))
-        starts = np.unique(np.searchsorted(steps, edges).clip(max=len(steps) - 1))
-        sizes = np.diff(starts, append=len(steps))
-        values = np.add.reduceat(values, starts) / sizes
+def _evaluated_versions(columns: dict[str, Column], name: str) -> tuple[Column, Column] | None:
+    """The oldest and newest version behind a held-out metric, which is on the line of a later step."""
+    sets = [key.removesuffix("step") for key in columns if re.fullmatch("eval/.+/step", key)]
+    if not (own := max(filter(name.startswith, sets), key=len, default=None)):
+        return None
+    began = columns[f"{own}step"]
+    oldest, newest = (columns.get(f"{own}version_{end}", began) for end in ("min", "max"))
+    return np.where(np.isnan(oldest), began, oldest), np.where(np.isnan(newest), began, newest)
+
+
+def _thinned(since: Column, until: Column, values: Column, low: Column, high: Column) -> dict[str, Any]:
+    """At most `POINTS` means of neighbouring steps, each with the lowest and highest value among them.
+
+    A point that stands for several steps is drawn at their middle, and `spans` has the first and the last.
+    """
+    if len(since) > POINTS:
+        edges = np.arange(since[0], since[-1] + 1, np.ceil((np.ptp(since) + 1) / POINTS))
+        starts = np.unique(np.searchsorted(since, edges).clip(max=len(since) - 1))
+        values = np.add.reduceat(values, starts) / np.diff(starts, append=len(since))
         low, high = np.minimum.reduceat(low, starts), np.maximum.reduceat(high, starts)
-        steps = steps[starts + sizes // 2]
+        since, until = np.minimum.reduceat(since, starts), np.maximum.reduceat(until, starts)
     band = {"low": low.tolist(), "high": high.tolist()} if (low < high).any() else {}
-    return {"steps": steps.tolist(), "values": values.tolist(), **band}
+    spans = {"spans": np.column_stack([since, until]).tolist()} if (since < until).any() else {}
+    return {"steps": ((since + until) / 2).tolist(), "values": values.tolist(), **band, **spans}

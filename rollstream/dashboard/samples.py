@@ -2,20 +2,27 @@
 
 import json
 import math
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from pydantic import BaseModel, Field
 
 from common.logs import printable
 from learner.lines import lines_backwards, records, step_of
+from rollstream.dashboard.totals import Totals
 
 Group = dict[str, Any]
 
 _FILES = ("samples.jsonl", "samples.1.jsonl")
 _SNIPPET = 160
+_PAGE = 40
+
+
+class Place(BaseModel):
+    step: int
+    task_id: str
 
 
 class Filter(BaseModel):
@@ -25,21 +32,50 @@ class Filter(BaseModel):
     last: int | None = None
     reward: str = ""
     """The reward that the bounds apply to. Without one, they apply to the advantage."""
+    total: bool = False
+    """Whether they apply to the total reward instead."""
     at_least: float = -math.inf
     at_most: float = math.inf
     text: str = ""
-    limit: int = Field(40, ge=1, le=2000)
+    limit: int = Field(_PAGE, ge=1, le=2000)
 
     def passing(self, group: Group) -> list[bool]:
-        text, size = self.text.casefold(), len(group["completions"])
-        in_prompt = text in _prompt_text(group).casefold()
-        values = group["rewards"].get(self.reward, [None] * size) if self.reward else group["advantages"]
+        in_prompt = not self.text or self._is_in(_prompt_texts(group))
         unbounded = (self.at_least, self.at_most) == (-math.inf, math.inf)
         return [
             (unbounded or (value is not None and self.at_least <= value <= self.at_most))
-            and (in_prompt or text in completion.casefold())
-            for completion, value in zip(group["completions"], values, strict=False)
+            and (in_prompt or self._is_in(_completion_texts(group, index)))
+            for index, value in enumerate(self._values(group))
         ]
+
+    def _values(self, group: Group) -> Any:
+        if self.total:
+            return group["total_rewards"]
+        if self.reward:
+            return group["rewards"].get(self.reward, [None] * len(group["completions"]))
+        return group["advantages"]
+
+    def _is_in(self, values: Iterator[Any]) -> bool:
+        """In the text as the page shows it, so that whatever can be read there can be found."""
+        wanted = self.text.casefold()
+        return any(wanted in _shown(value).casefold() for value in values if value is not None)
+
+
+def _prompt_texts(group: Group) -> Iterator[Any]:
+    yield from (message["content"] for message in _messages(group))
+    yield from (group["answer"], group.get("reference"))
+
+
+def _completion_texts(group: Group, index: int) -> Iterator[Any]:
+    yield group["completions"][index]
+    extras = group.get("extras", {}).values()
+    yield from (values[index] for values in extras if len(values) == len(group["completions"]))
+    if "episodes" in group:
+        episode = group["episodes"][index]
+        yield from (episode["observation"], episode["error"])
+        for turn in episode["turns"]:
+            yield turn["observation"]
+            yield from (each["action"] for each in turn.get("search", []))
 
 
 def read_samples(folder: Path, first: int = 0, last: int | None = None) -> Iterator[Group]:
@@ -51,28 +87,47 @@ def read_samples(folder: Path, first: int = 0, last: int | None = None) -> Itera
                 yield from records([line])
 
 
-def list_groups(folder: Path, wanted: Filter) -> dict[str, Any]:
+def _with_totals(folder: Path, first: int, last: int | None) -> Iterator[Group]:
+    totals = None
+    for group in read_samples(folder, first, last):
+        if "total_rewards" not in group:
+            totals = totals or Totals(folder)
+            group["total_rewards"] = totals.of(group)
+        yield group
+
+
+def list_groups(folder: Path, wanted: Filter, around: Place | None = None) -> dict[str, Any]:
+    """The newest groups that pass; or those from `around` on, after a page of newer ones."""
+    newer: deque[Group] = deque(maxlen=_PAGE + 1)
+    older: list[Group] = []
+    for group in _with_totals(folder, wanted.first, wanted.last):
+        linked = around and (group["step"], group["task_id"]) == (around.step, around.task_id)
+        if linked or any(wanted.passing(group)):
+            reached = around is None or linked or older or group["step"] < around.step
+            (older if reached else newer).append(group)
+            if len(older) > wanted.limit:
+                break
+    return {
+        "groups": list(map(_row, [*list(newer)[-_PAGE:], *older[: wanted.limit]])),
+        "more": len(older) > wanted.limit,
+        "newer": len(newer) > _PAGE,
+    }
+
+
+def _row(group: Group) -> dict[str, Any]:
     """Only what the list shows: completions can be long."""
-    found: list[dict[str, Any]] = []
-    for group in read_samples(folder, wanted.first, wanted.last):
-        if any(wanted.passing(group)):
-            if len(found) == wanted.limit:
-                return {"groups": found, "more": True}
-            scored = {name: [v for v in values if v is not None] for name, values in group["rewards"].items()}
-            found.append(
-                {
-                    "step": group["step"],
-                    "task_id": group["task_id"],
-                    "prompt": _messages(group)[-1]["content"][:_SNIPPET],
-                    "means": {name: fmean(values) if values else None for name, values in scored.items()},
-                    "advantages": group["advantages"],
-                }
-            )
-    return {"groups": found, "more": False}
+    scored = {name: [v for v in values if v is not None] for name, values in group["rewards"].items()}
+    return {
+        "step": group["step"],
+        "task_id": group["task_id"],
+        "prompt": _messages(group)[-1]["content"][:_SNIPPET],
+        "means": {name: sum(values) / len(values) if values else None for name, values in scored.items()},
+        "advantages": group["advantages"],
+    }
 
 
 def one_group(folder: Path, step: int, task_id: str, wanted: Filter) -> Group | None:
-    for group in read_samples(folder, step, step):
+    for group in _with_totals(folder, step, step):
         if group["task_id"] == task_id:
             extras = {name: list(map(_shown, values)) for name, values in group.get("extras", {}).items()}
             return group | {
@@ -102,11 +157,6 @@ def _all_shown(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_all_shown, value))
     return _shown(value) if isinstance(value, str) else value
-
-
-def _prompt_text(group: Group) -> str:
-    prompt = group["prompt"]
-    return prompt if isinstance(prompt, str) else "\n".join(_plain(each.get("content")) for each in prompt)
 
 
 def _messages(group: Group) -> list[dict[str, str]]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import structlog
 import uvicorn
+from starlette.applications import Starlette
 
 from common.config import Config
 from common.config.monitoring import MonitoringConfig
@@ -23,6 +24,9 @@ from rollstream.dashboard.curves import Curves
 log = structlog.get_logger()
 
 _LOAD_EVERY_S = 60
+_WATCHED_S = 10
+_LINGER_S = 2.5
+"""Long enough for an open page to learn how the run ended, and to fetch its last curves."""
 
 
 def serve(folder: Path, host: str, port: int | None, host_names: list[str]) -> None:
@@ -34,7 +38,7 @@ def serve(folder: Path, host: str, port: int | None, host_names: list[str]) -> N
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again once it has stopped
         signal.signal(number, lambda *_: sys.exit(0))
     print(printable(f"The dashboard of {folder} is at {_address(listener)}"), flush=True)
-    _server(folder, [host, *host_names]).run([listener])
+    _server(_app(folder, [host, *host_names])).run([listener])
 
 
 @contextlib.contextmanager
@@ -48,13 +52,16 @@ def beside_run(config: Config) -> Iterator[None]:
     if listener is None:
         yield
         return
-    server = _server(folder, [settings.host])
+    app = _app(folder, [settings.host])
+    server = _server(app)
     thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
     thread.start()
     log.info("dashboard", url=_address(listener))
     try:
         yield
     finally:
+        if time.monotonic() - app.state.watched < _WATCHED_S:
+            time.sleep(_LINGER_S)
         server.should_exit = True
         thread.join(3)
 
@@ -67,10 +74,13 @@ def _keep_loaded(curves: Curves) -> None:
         time.sleep(_LOAD_EVERY_S)
 
 
-def _server(folder: Path, host_names: list[str]) -> uvicorn.Server:
+def _app(folder: Path, host_names: list[str]) -> Starlette:
     curves = Curves(folder)
     threading.Thread(target=_keep_loaded, args=[curves], daemon=True).start()
-    app = make_app(folder, curves, [socket.gethostname(), *host_names])
+    return make_app(folder, curves, [socket.gethostname(), *host_names])
+
+
+def _server(app: Starlette) -> uvicorn.Server:
     return uvicorn.Server(
         uvicorn.Config(
             app,

@@ -3,13 +3,12 @@
 import json
 import re
 
-import pytest
 from playwright.sync_api import expect
 
 from common.logs import printable
 from common.submit import submit_rows
 from rollstream.run_status import find_status
-from tests.support.browser import chromium, start_dashboard, watched_page
+from tests.support.browser import start_dashboard, watched_page
 from tests.support.models import make_tiny_model
 from tests.support.monitoring import scrape, undocumented
 from tests.support.waiting import wait_for
@@ -23,12 +22,6 @@ def fussy(completions, answer, **_):
     return [completion.count("<img") / 8 for completion in completions]
 """
 POINTS = "document.querySelector('.plot')?.plot.data[0].length"
-
-
-@pytest.fixture
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 def test_a_run_from_before_its_start_to_its_learners_death(browser, pipeline, tmp_path):
@@ -123,6 +116,7 @@ def check_samples(page, samples):
     expect(rows).to_have_count(12)
     rows.nth(5).click()
     group = samples[-6]
+    assert group["total_rewards"] == group["rewards"]["fussy"]
     expect(page.locator(".message .text")).to_have_text([group["prompt"], group["answer"]])
     ranked = sorted(zip(group["advantages"], group["completions"], strict=True), key=lambda pair: -pair[0])
     shown = cards.locator(".text").all_text_contents()

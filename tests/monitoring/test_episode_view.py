@@ -4,14 +4,14 @@ from playwright.sync_api import expect
 
 from common.messages import Decision, Episode, Turn
 from learner.episodes import episode_record
-from tests.support.browser import chromium, start_dashboard, watched_page
+from tests.support.browser import start_dashboard, watched_page
 from tests.support.models import tiny_tokenizer
 from tests.support.monitoring import append_lines
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 
 
-def test_an_episode_is_shown_turn_by_turn_and_stays_text(project):
+def test_an_episode_is_shown_turn_by_turn_and_stays_text(browser, project):
     tokenizer = tiny_tokenizer()
     actions = [[*tokenizer.encode(text, add_special_tokens=False), 1] for text in ("look", HOSTILE)]
     decision = Decision(prompt=[2], actions=actions, prior=[0.75, 0.25], visits=[1, 24], chosen=1)
@@ -31,7 +31,7 @@ def test_an_episode_is_shown_turn_by_turn_and_stays_text(project):
     append_lines(project.run_dir / "samples.jsonl", [group])
     _, url = start_dashboard(project, "config.yaml")
 
-    with chromium() as browser, watched_page(browser, f"{url.rstrip('/')}/#samples") as page:
+    with watched_page(browser, f"{url.rstrip('/')}/#samples") as page:
         expect(page.locator(".turn .reply")).to_have_text(["call", HOSTILE])
         told = ["a hall", "Error: no\\x1b", HOSTILE, f"ValueError: {HOSTILE}"]
         expect(page.locator(".observation")).to_have_text(told)

@@ -7,6 +7,10 @@ import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from structlog.testing import capture_logs
+
+from rollstream.dashboard.server import beside_run
+from tests.support.groups import plain_config
 
 expect.set_options(timeout=120_000)
 
@@ -43,6 +47,20 @@ def watched_page(browser, url, **options):
     finally:
         page.close()
     assert faults == []
+
+
+@contextlib.contextmanager
+def own_dashboard(folder):
+    """The dashboard that `rollstream run` would start for this folder, in this process. Gives its address."""
+    config = plain_config()
+    changes = {
+        "run": config.run.model_copy(update={"dir": str(folder)}),
+        "monitoring": config.monitoring.model_copy(update={"port": 0}),
+    }
+    with contextlib.ExitStack() as stack:
+        with capture_logs() as events:
+            stack.enter_context(beside_run(config.model_copy(update=changes)))
+        yield events[0]["url"]
 
 
 def start_dashboard(project, *arguments):

@@ -2,10 +2,13 @@
 
 import json
 import re
+import time
 from pathlib import Path
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
+
+from learner.history import History
 
 DOCS = Path(__file__).resolve().parents[2] / "docs" / "monitoring.md"
 
@@ -36,6 +39,21 @@ def scrape(url):
 def append_lines(path, records):
     with path.open("a") as file:
         file.writelines(json.dumps(record) + "\n" for record in records)
+
+
+def write_status(folder, **changes):
+    """`status.json` as a learner would leave it after the steps in the folder's `metrics.jsonl`."""
+    history = History.read(folder / "metrics.jsonl")
+    status = {
+        **{"name": "default", "label": "run", "dir": str(folder), "model": "model", "algorithm": "grpo"},
+        **{"phase": "running", "error": None, "time": time.time(), "lease_s": 3600, "evaluating": False},
+        **{"step": history.latest().get("step", 0), "steps": 200, "step_s": 2.0},
+        **{"trends": history.trends(), "metrics": history.latest(), "bottleneck": None, "warnings": []},
+        **{"ledger": {"issued": 4, "trained": 4, "dropped": {}, "in_flight": 0}, "ready": 0, "submitted": 0},
+        **{"workers": [], "queues": {}, "problems": [], "problem_counts": {}},
+    }
+    (folder / "status.new").write_text(json.dumps(status | changes))
+    (folder / "status.new").replace(folder / "status.json")
 
 
 def warnings_of(project):

@@ -1,17 +1,17 @@
 // Reward errors and set-aside messages, with their tracebacks.
 
+import { linkWith, query } from "./address.js";
 import { byId, el, empty, fill, plural } from "./page.js";
-
-const opened = new Set();
 
 export function showErrors(status) {
   const counts = Object.entries(status?.problem_counts ?? {});
   fill(byId("view-errors"), counts.length
     ? counts.map(([key, count]) => kind(key, count, status.problems.filter((each) => `${each.kind}/${each.name}` === key)))
-    : empty("No errors", "Reward errors and set-aside messages would show here, with their tracebacks."));
+    : !status?.error && empty("No errors", "Reward errors and set-aside messages would show here, with their tracebacks."));
   // Set afterwards, so that opening one does not count as a change to the list.
+  const opened = query().getAll("open");
   for (const details of byId("view-errors").querySelectorAll("details")) {
-    details.open ||= opened.has(details.key);
+    details.open = opened.includes(details.key);
   }
 }
 
@@ -26,12 +26,14 @@ function kind(key, count, problems) {
     problems.toReversed().map(problem));
 }
 
-function problem({ time, task_id, error }) {
-  const key = `${time} ${task_id}`;
-  const remember = ({ currentTarget }) => (currentTarget.parentNode.open ? opened.delete(key) : opened.add(key));
+function problem({ time, task_id, error, headline }) {
+  const key = `${task_id}-${time}`;
+  const toggle = (event) => {
+    event.preventDefault();
+    location.replace(linkWith("open", key, !event.currentTarget.parentNode.open));
+  };
   return el("details", { key },
-    el("summary", { onclick: remember },
-      el("span.muted", `${new Date(1000 * time).toLocaleString()} · task ${task_id} `),
-      el("code", error.trim().split("\n").pop())),
+    el("summary", { onclick: toggle },
+      el("span.muted", `${new Date(1000 * time).toLocaleString()} · task ${task_id} `), el("code", headline)),
     el("pre", error));
 }

@@ -1,30 +1,46 @@
-// Asks for the status each second, and shows one of the three views.
+// Follows the run's status, and shows the view that the address names.
 
+import { link, path } from "./address.js";
 import { refreshCharts } from "./charts.js";
 import { showErrors } from "./errors.js";
 import { showOverview } from "./overview.js";
-import { byId, el, fill, get, sentence, sum, whole, withCode } from "./page.js";
+import { NoAnswer, byId, el, fill, get, sentence, sum, whole, withCode } from "./page.js";
 import { refreshSamples } from "./samples.js";
 
 const VIEWS = ["overview", "samples", "errors"];
-let run = null;
+const ENDED = ["finished", "stopped", "failed"];
+let run, heardAt, offline;
+let loading = 0;
 
-const view = () => VIEWS.find((name) => location.hash.startsWith(`#${name}`)) ?? "overview";
+const view = () => VIEWS.find((name) => path().startsWith(name)) ?? "overview";
+const ended = () => ENDED.includes(run?.status?.phase);
 
-function showPhase(phase) {
-  Object.assign(byId("phase"), { hidden: false, className: `pill ${phase}`, textContent: phase });
+/** An end is final. Of a run that was going, nothing is known once the dashboard has gone. */
+function known() {
+  const status = offline && run.status && !ended() ? { ...run.status, phase: "offline" } : run.status;
+  return { ...run, status, now: run.now + (Date.now() - heardAt) / 1000 };
 }
 
 function showHeader({ status, dir }) {
   const name = status?.label ?? dir.split("/").pop();
+  const phase = status?.phase ?? (offline ? "offline" : "starting");
   const problems = status ? sum(Object.values(status.problem_counts)) : 0;
   fill(byId("name"), name);
   fill(byId("about"), status ? `${status.algorithm.toUpperCase()} on ${status.model}` : dir);
   byId("about").title = dir;
   fill(byId("error-count"), problems > 0 && whole(problems));
-  showPhase(status?.phase ?? "starting");
+  Object.assign(byId("phase"), { hidden: false, className: `pill ${phase}`, textContent: phase });
   const trouble = status && (status.warnings.length || status.error);
-  document.title = `${trouble ? "⚠ " : ""}${name}${status ? `, step ${status.step}` : ""} · Rollstream`;
+  const state = [name, phase !== "running" && phase, status && `step ${status.step}`].filter(Boolean).join(", ");
+  document.title = `${trouble ? "⚠ " : ""}${state} · Rollstream`;
+}
+
+function showOffline() {
+  byId("offline").hidden = !offline;
+  fill(byId("offline"),
+    el("strong", ended() ? "The run has ended, and this dashboard no longer answers."
+      : "No answer from the dashboard, so this is what it last said."),
+    el("p", "To look again, run ", el("code", run?.command ?? "rollstream dashboard")));
 }
 
 function showNotices(status) {
@@ -32,47 +48,62 @@ function showNotices(status) {
     el("strong", "The run failed."), " Once the cause is mended, the same command resumes it.",
     el("pre", status.error));
   // Samples need the room, and the header still shows the phase.
-  fill(byId("notices"), view() === "overview" && [failure, status?.warnings.map((warning) =>
+  fill(byId("notices"), view() !== "samples" && failure, view() === "overview" && status?.warnings.map((warning) =>
     el(`div.notice.${warning.name === "no_learner" ? "bad" : "warning"}`,
-      el("strong", sentence(warning.text)), el("p", withCode(warning.advice))))]);
+      el("strong", sentence(warning.text)), el("p", withCode(warning.advice)))));
 }
 
-async function show() {
+/** All that needs only the status. */
+function show() {
   for (const name of VIEWS) {
     byId(`view-${name}`).hidden = name !== view();
-    document.querySelector(`nav [href="#${name}"]`).ariaCurrent = name === view() ? "page" : null;
+    Object.assign(byId(`to-${name}`), { href: link({}, name), ariaCurrent: name === view() ? "page" : null });
   }
+  showOffline();
   if (!run) return;
-  showHeader(run);
-  showNotices(run.status);
-  // Changes whenever the files may have: the last evaluation amends a step, and a resume cuts steps off.
-  const stamp = JSON.stringify([run.status?.phase, run.status?.metrics]);
-  if (view() === "overview") {
-    showOverview(run);
-    await refreshCharts(stamp);
-  } else if (view() === "samples") {
-    await refreshSamples(run.status);
-  } else {
-    showErrors(run.status);
-  }
+  const present = known();
+  showHeader(present);
+  showNotices(present.status);
+  if (view() === "overview") showOverview(present);
+  if (view() === "errors") showErrors(present.status);
 }
 
-async function poll() {
+/** The curves or the samples. */
+async function load() {
+  if (!run) return;
+  let refusal;
+  loading += 1;
   try {
-    if (!document.hidden || !run) {
-      run = await get("status");
-      byId("offline").hidden = true;
-      await show();
-    }
+    if (view() === "overview") await refreshCharts(run.status);
+    if (view() === "samples") await refreshSamples(run.status);
   } catch (error) {
-    byId("offline").hidden = false;
-    showPhase("offline");
-    fill(byId("offline"), el("strong", "No answer from the dashboard, so this is what it last said."),
-      el("p", "It ends with ", el("code", "rollstream run"), ". To look again, run ",
-        el("code", `rollstream dashboard ${run?.dir ?? ""}`), ` (${error.message})`));
+    if (!(error instanceof NoAnswer)) refusal = error.message;
   }
-  setTimeout(poll, 1000);
+  loading -= 1;
+  fill(byId("refusal"), refusal && el("div.notice.bad", el("strong", "This view cannot be shown."), el("p", refusal)));
 }
 
-addEventListener("hashchange", show);
-poll();
+async function follow() {
+  for (;;) {
+    try {
+      run = await get("status", { pause_s: run && !offline ? 1 : 0 });
+      [heardAt, offline] = [Date.now(), false];
+    } catch {
+      offline = true;
+    }
+    show();
+    if (offline) await new Promise((resolve) => setTimeout(resolve, 1000));
+    // A background tab loads only at the end, since the dashboard of `rollstream run` then goes.
+    else if (!loading && (!document.hidden || ended())) load();
+  }
+}
+
+function redraw() {
+  show();
+  load();
+}
+
+addEventListener("hashchange", redraw);
+document.addEventListener("visibilitychange", () => document.hidden || redraw());
+show();
+follow();

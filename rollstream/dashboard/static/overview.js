@@ -1,6 +1,7 @@
 // Whether the run is learning, whether it is healthy, and the pipeline as a picture.
 
-import { byId, duration, el, empty, figure, fill, plural, sentence, sum, whole } from "./page.js";
+import { link } from "./address.js";
+import { byId, duration, el, empty, figure, fill, plural, sentence, stepRange, sum, whole } from "./page.js";
 
 export function showOverview({ status, now, dir }) {
   byId("pipeline").hidden = !status;
@@ -13,7 +14,7 @@ export function showOverview({ status, now, dir }) {
   fill(byId("tiles"),
     progress(status, now),
     training(find(/^jepo/) ?? find(/^reward$/)),
-    heldOut(find(/^eval.*pass@1$/) ?? find(/^eval/), status.evaluating && status.phase === "running"),
+    heldOut(status),
     health(status));
   fill(byId("pipeline"), pipeline(status));
 }
@@ -22,7 +23,8 @@ const tile = (title, value, ...notes) => el("div.card.tile", el("h2", title), el
 
 function progress({ phase, step, steps, step_s, time }, now) {
   const left = steps > step && step_s && `about ${duration((steps - step) * step_s)} left`;
-  const when = phase === "running" ? left : `${phase === "silent" ? "last heard" : "ended"} ${duration(now - time)} ago`;
+  const event = phase === "silent" || phase === "offline" ? "last heard" : "ended";
+  const when = phase === "running" ? left : `${event} ${duration(now - time)} ago`;
   return tile("Step", [whole(step), steps > 0 && el("small", ` of ${whole(steps)}`)],
     steps > 0 && el("progress", { max: steps, value: step }),
     el("p", [step_s && `${duration(step_s)} a step`, when].filter(Boolean).join(", ") || "no step yet"));
@@ -41,23 +43,34 @@ function training(trend) {
     el("p", trend.first == null ? `the latest ${steps}` : `the first and the latest ${steps}`));
 }
 
-function heldOut(trend, evaluating) {
-  if (!trend) return tile("Held out", "–", el("p", evaluating ? "evaluating now" : "not evaluated"));
-  const [, set, metric] = trend.metric.match(/^eval\/(.+?)\/(reward|pass@1|jepo\/bound)$/s);
-  const at = `at step ${whole(trend.at_step)}`;
-  const when = trend.first != null ? `before training and ${at}` : trend.at_step ? at : "before training";
-  return tile(`Held out: ${set}, ${metric}`, change(trend),
-    el("p", when, evaluating && "; evaluating now"));
+/** A tile for each set. */
+function heldOut({ trends, metrics, evaluating, phase }) {
+  const now = evaluating && phase === "running";
+  const scores = trends.flatMap((trend) => {
+    const [, set, name] = trend.metric.match(/^eval\/(.+?)\/(reward|pass@1|jepo\/bound)$/s) ?? [];
+    return set ? { ...trend, set, name } : [];
+  });
+  if (!scores.length) return tile("Held out", "–", el("p", now ? "evaluating now" : "not evaluated"));
+  return [...new Set(scores.map(({ set }) => set))].map((set) => {
+    const own = scores.filter((score) => score.set === set);
+    const main = own.find(({ name }) => name === "pass@1") ?? own[0];
+    const at = `at step ${stepRange(...["min", "max"].map((end) => metrics[`eval/${set}/version_${end}`] ?? main.at_step))}`;
+    const when = main.first != null ? `before training and ${at}` : main.at_step ? at : "before training";
+    return tile(`Held out: ${set}, ${main.name}`, change(main),
+      own.map((score) => score !== main && el("div.also", `${score.name} `, change(score))),
+      el("p", when, now && "; evaluating now"));
+  });
 }
 
 function health({ phase, warnings, problem_counts, ledger }) {
   const errors = sum(Object.values(problem_counts));
   const [tone, verdict] = phase === "failed" ? ["bad", "Failed"]
     : phase === "silent" ? ["bad", "No learner"]
+    : phase === "offline" ? ["muted", "Unknown"]
     : warnings.length ? ["warning", plural(warnings.length, "warning")]
     : ["good", "No warnings"];
   return tile("Health", el(`span.${tone}`, verdict), el("p",
-    errors ? el("a", { href: "#errors" }, plural(errors, "error")) : "0 errors",
+    errors ? el("a", { href: link({}, "errors") }, plural(errors, "error")) : "0 errors",
     `, ${plural(sum(Object.values(ledger.dropped)), "task")} dropped`));
 }
 
@@ -75,7 +88,7 @@ function pipeline(status) {
   };
   const waiting = (name) => queues[name]?.waiting ?? 0;
   const rate = metrics["perf/trained_tokens_per_s"];
-  const verdict = !bottleneck ? (live ? "The bottleneck shows once the steps have begun." : "No worker is at work.")
+  const verdict = !bottleneck ? (live ? "The bottleneck shows after the first steps." : "Too few steps were seen to name a bottleneck.")
     : live ? sentence(bottleneck.text) : `While it last ran: ${bottleneck.text}.`;
   return [
     el("p.verdict", el("strong", "Pipeline"), verdict),
@@ -86,7 +99,7 @@ function pipeline(status) {
       workers("reward", "Reward workers"),
       queue("scored", waiting("scored") + status.ready),
       stage("learner", "Learner", el("ul", el("li",
-        el("span.who", bottleneck ? `busy ${whole(100 - 100 * bottleneck.learner_waiting)}%` : "starting"),
+        el("span.who", bottleneck ? `busy ${whole(100 - 100 * bottleneck.learner_waiting)}%` : rate == null ? "starting" : "training"),
         el("span.tag", `v${status.step}`),
         el("span.muted.rate", rate == null ? "no step yet" : `${figure(rate)} tokens/s`))))),
     ledgerBar(status.ledger),

@@ -23,23 +23,43 @@ export function fill(node, ...children) {
   }
 }
 
-export async function get(route, query = []) {
-  const response = await fetch(`api/${route}?${new URLSearchParams(query)}`);
+export class NoAnswer extends Error {}
+
+export async function get(route, query) {
+  // Uncached, since a browser makes requests that could share a cache entry wait for each other.
+  const response = await fetch(`api/${route}?${new URLSearchParams(query)}`, { cache: "no-store" }).catch(() => {
+    throw new NoAnswer();
+  });
   if (!response.ok) throw new Error(await response.text());
   return response.json();
 }
 
-/** Like `get`, but an answer that a later request has overtaken comes back undefined. */
-export function latestOnly(route) {
-  let asked = 0;
-  return async (query) => {
-    const own = ++asked;
-    const answer = await get(route, query);
-    return own === asked ? answer : undefined;
+/**
+ * A function of (query, ...stamps) that fetches the route and draws the answer, unless its arguments are those of
+ * the last call. An answer that a later call has overtaken is not drawn. Without a query, it draws nothing.
+ */
+export function loader(route, draw) {
+  let asked, latest;
+  return (query, ...stamps) => {
+    const key = JSON.stringify([query, stamps]);
+    if (key === asked) return latest;
+    const own = Promise.resolve(query && get(route, query)).then((answer) => (own === latest ? draw(answer) : latest));
+    own.catch(() => own === latest && (asked = undefined));
+    [asked, latest] = [key, own];
+    return own;
   };
 }
 
+/** Scrolls that box alone, and only if the node is out of its view. */
+export function centre(node, box) {
+  const [inner, outer] = [node.getBoundingClientRect(), box.getBoundingClientRect()];
+  if (inner.top < outer.top || inner.bottom > outer.bottom) {
+    box.scrollTop += (inner.top + inner.bottom - outer.top - outer.bottom) / 2;
+  }
+}
+
 export const whole = (value) => Math.round(value).toLocaleString("en-US");
+export const stepRange = (first, last = first) => (first === last ? whole(first) : `${whole(first)}–${whole(last)}`);
 
 export function figure(value) {
   if (value == null) return "–";
