@@ -1,6 +1,7 @@
 """What generators and reward workers share: finding a run, staying in it, and leaving."""
 
 import asyncio
+import contextlib
 import os
 import secrets
 import signal
@@ -10,22 +11,40 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal
+from typing import Any
 
+import redis
 import structlog
 
 from common.connection import Closed, Connection
-from common.errors import RunError, Signalled
+from common.errors import InputError, RunError, Signalled, describe
+from common.excerpt import excerpt
 from common.health import report_health
 from common.keys import Keys
-from common.messages import BadMessage, Group, Message, Settings, WorkerStatus, decode, encode
-from common.streams import MAX_DELIVERIES, Claim, Consumer
+from common.messages import (
+    BadMessage,
+    Departure,
+    Group,
+    Message,
+    Role,
+    Settings,
+    WorkerStatus,
+    decode,
+    encode,
+)
+from common.streams import MAX_DELIVERIES, MAX_ERROR_CHARACTERS, Claim, Consumer
 
 log = structlog.get_logger()
 
-Role = Literal["generator", "reward"]
 HAND_BACK_S = 20
 """After SIGTERM, how long a worker goes on trying to reach Redis."""
+
+# Deleting first lets the rest pass on a full Redis.
+_DEPART = """
+redis.call('HDEL', KEYS[1], ARGV[1])
+redis.call('RPUSH', KEYS[2], ARGV[2])
+redis.call('EXPIRE', KEYS[2], 600)
+"""
 
 
 class Member:
@@ -126,6 +145,20 @@ class Member:
             if not self.run_finished:
                 raise
 
+    def depart(self, error: BaseException) -> None:
+        """Tell the learner why this worker ends. Without Redis, only the worker's own log says it."""
+        departure = Departure(
+            role=self.role,
+            worker=self.name,
+            host=socket.gethostname(),
+            error=excerpt(describe(error), MAX_ERROR_CHARACTERS),
+            wrong_input=isinstance(error, InputError),
+            was_ready=bool(self.status.get("ready")),
+        )
+        keys = [self.keys.workers, self.keys.departures]
+        with contextlib.suppress(Closed, RunError, redis.RedisError):
+            self.connection.script(_DEPART, keys, [self.name, encode(departure)])
+
     def check_finished(self) -> None:
         self.run_finished |= bool(self.connection.call(lambda r: r.exists(self.keys.finished)))
 
@@ -198,6 +231,11 @@ class Worker:
                     return
         except* Closed:
             pass
+        except* Exception as errors:
+            self._connection.stop_waiting()
+            if self._member:
+                self._member.depart(_first(errors))
+            raise
         finally:
             health.cancel()
             self._connection.stop_waiting()

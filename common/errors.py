@@ -22,6 +22,9 @@ class Signalled(RunError):
     """The user has stopped the command, which is no fault."""
 
 
+RUN_STOPPED = "Stopped by a signal. The same command resumes the run."
+
+
 class QueueFull(RunError):
     """The learner has as many submitted prompts waiting as `data.max_submitted` allows."""
 
@@ -30,6 +33,11 @@ def needs_extra(extra: str) -> str:
     """The end of a message about a missing package. Rollstream is on no index, so its name will not do."""
     command = f"{shlex.quote(sys.executable)} -m pip install -e '.[{extra}]'"
     return f"needs the `{extra}` extra; in Rollstream's checkout, run: {command}"
+
+
+def describe(error: BaseException) -> str:
+    """Our own errors are sentences. Of any other, the type is half of the message."""
+    return str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
 
 
 def first_line(error: Exception) -> str:

@@ -54,6 +54,15 @@ class Keys:
         return self._key("workers")
 
     @property
+    def departures(self) -> str:
+        """A list of the last words of workers that have ended with an error."""
+        return self._key("departures")
+
+    def last_cause(self, stamp: str) -> str:
+        """The departure that ended the last learner with these settings."""
+        return self._key(f"last-cause:{stamp}")
+
+    @property
     def tasks(self) -> str:
         return self._key("tasks")
 

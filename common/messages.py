@@ -275,8 +275,12 @@ class Settings(Message):
     """With LoRA, peft's `adapter_config.json`."""
 
 
+Role = Literal["generator", "reward"]
+ROLE_NAMES = {"generator": "generator", "reward": "reward worker"}
+
+
 class WorkerStatus(Message):
-    role: Literal["generator", "reward"]
+    role: Role
     host: str
     pid: int
     beat: int = 0
@@ -292,6 +296,18 @@ class WorkerStatus(Message):
     """Groups in hand."""
     totals: dict[str, float] = Field(default_factory=dict)
     """Counts and seconds since it joined."""
+
+
+class Departure(Message):
+    """Why a worker has ended with an error."""
+
+    role: Role
+    worker: str
+    host: str
+    error: str
+    wrong_input: bool
+    """Whether it was an `InputError`, which no restart mends."""
+    was_ready: bool
 
 
 class Submission(Message):

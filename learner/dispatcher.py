@@ -63,7 +63,7 @@ class Dispatcher:
         self._lease, self._keys, self._state, self._data = lease, lease.keys, state, data
         self._config = settings.config
         self._settings = encode(settings)
-        self._stamp = hashlib.sha256(self._settings).hexdigest().encode()
+        self.stamp = hashlib.sha256(self._settings).hexdigest()
         self._next_repair = 0.0
 
     def open_run(self) -> None:
@@ -137,8 +137,8 @@ class Dispatcher:
         self._next_repair = time.monotonic() + min(timeout_s / 4, 5)
         lease.run(_TIDY, keys.streams, [int(timeout_s * 4000)])
         stamp, whole = lease.connection.call(lambda r: (r.get(keys.settings_stamp), r.exists(keys.settings)))
-        if stamp != self._stamp or not whole:
-            lease.write(("SET", keys.settings, self._settings), ("SET", keys.settings_stamp, self._stamp))
+        if stamp != self.stamp.encode() or not whole:
+            lease.write(("SET", keys.settings, self._settings), ("SET", keys.settings_stamp, self.stamp))
         self._send_lost_tasks()
 
     def _send_lost_tasks(self) -> None:

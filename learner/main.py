@@ -7,20 +7,21 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import structlog
 
-from common.config import Config, load_config
+from common.config import Config
 from common.connection import Closed, Connection
-from common.errors import RunError, Signalled
+from common.errors import RUN_STOPPED, RunError, Signalled, describe
 from common.health import reporting_health
 from common.keys import Keys
 from common.messages import Prompt, Settings
 from learner import hub_commits
+from learner.changes import changes, refuse_fixed_changes
 from learner.checkpoints import Checkpoints
 from learner.data import TrainingData, read_held_out
+from learner.departures import Departures
 from learner.dispatcher import Dispatcher
 from learner.evaluator import Evaluator
 from learner.journal import Journal
@@ -29,11 +30,12 @@ from learner.ledger import Configured
 from learner.loop import Loop
 from learner.model_info import ModelInfo, load_model_info
 from learner.monitor import Monitor
+from learner.phase import after_signal, open_folder, reporting_start
 from learner.probe import Prober
 from learner.problems import Problems
 from learner.publisher import Publisher
 from learner.receiver import Receiver
-from learner.recovery import changes, recover, refuse_fixed_changes
+from learner.recovery import recover
 from learner.roster import Roster
 from learner.run_folder import RunFolder
 from learner.state import State, Stopped
@@ -56,11 +58,12 @@ def follow(config: Config) -> None:
 def learn(config: Config, connection: Connection) -> None:
     try:
         with contextlib.ExitStack() as stack:
-            with reporting_health() as progressed:  # until the monitor does
-                learner = _Learner(config, connection, stack, progressed)
+            folder = stack.enter_context(contextlib.closing(open_folder(config)))
+            with reporting_health() as progressed, reporting_start(folder, config):  # until the monitor does
+                learner = _Learner(config, connection, folder, stack, progressed)
             learner.run()
     except (Stopped, Closed):
-        raise Signalled("Stopped by a signal. The same command resumes the run.") from None
+        raise Signalled(RUN_STOPPED) from None
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -74,19 +77,17 @@ class _Learner:
         self,
         config: Config,
         connection: Connection,
+        folder: RunFolder,
         stack: contextlib.ExitStack,
         progressed: Callable[[], None],
     ) -> None:
-        self.config, self.connection, self.stack = config, connection, stack
+        self.config, self.connection, self.folder, self.stack = config, connection, folder, stack
         self.info = load_model_info(config.model, hub_commits.recorded_commits(config))
         self.data = TrainingData(config, self.info)
         self.held_out = _read_held_out(config, self.info)
-        self.folder = stack.enter_context(contextlib.closing(RunFolder(Path(config.run.dir))))
         self.checkpoints = Checkpoints(self.folder.checkpoints)
         journal = Journal(self.folder.journal)
         stack.callback(_close_journal, journal)
-        if journal.segments() and (self.folder.path / "config.yaml").exists():
-            refuse_fixed_changes(load_config(self.folder.path / "config.yaml"), config)
         self.lease = Lease(
             connection, Keys(config.run.name, self.folder.run_id), secrets.token_hex(4), config.run.lease_s
         )
@@ -156,6 +157,9 @@ class _Learner:
 
     def _begin(self) -> None:
         state, vocabulary = self.state, self.info.config.get_text_config().vocab_size
+        departures = Departures(
+            self.lease, self.roster, self.problems, self.config.run, self.dispatcher.stamp
+        )
         self.dispatcher.open_run()
         self._stop_on_signals()
         self.monitor.report()
@@ -163,6 +167,7 @@ class _Learner:
         state.repeat(Receiver(self.lease, state, self.trainer.algorithm, vocabulary, self.problems).receive)
         state.repeat(Submissions(self.lease, state, self.data).answer)
         state.repeat(self.monitor.report, pause_s=1)
+        state.repeat(departures.watch, pause_s=0.5)
         state.repeat(self.monitor.share, pause_s=0.5)
         state.repeat(self.publisher.check, pause_s=0.5)
         log.info("ready", run=self.config.run.name, dir=self.config.run.dir, step=state.ledger.version)
@@ -170,9 +175,9 @@ class _Learner:
     def _give_up(self, error: BaseException) -> None:
         self.connection.stop_waiting()
         self.state.close()
-        stopped = isinstance(error, Stopped | Closed)
+        stopped = isinstance(error, Stopped | Closed | KeyboardInterrupt)
         with contextlib.suppress(OSError):
-            self.monitor.report("stopped" if stopped else "failed", None if stopped else str(error))
+            self.monitor.report(*after_signal() if stopped else ("failed", describe(error)))
             self._write_summary(finished=False)
         if isinstance(error, Stopped):
             self.trainer.dismiss()

@@ -9,9 +9,11 @@ from typing import Any
 import structlog
 
 from common.health import report_health
+from common.messages import ROLE_NAMES
 from learner.bottleneck import Bottleneck, Cause, Look, cause_of_wait
 from learner.history import History
 from learner.lease import Lease
+from learner.phase import identity
 from learner.problems import Problems
 from learner.roster import Roster
 from learner.run_folder import RunFolder
@@ -24,7 +26,6 @@ log = structlog.get_logger()
 _REMIND_S = 600
 _STUCK_GENERATOR_TIMEOUTS = 4
 _OUTAGE_S = 5
-_ROLES = {"generator": "generator", "reward": "reward worker"}
 
 
 class Monitor:
@@ -73,7 +74,6 @@ class Monitor:
         report_health(self._state.last_waited)
 
     def share(self) -> None:
-        self._roster.poll()
         self._lease.write(("SET", self._lease.keys.status, json.dumps(self._status)))
 
     def close(self) -> None:
@@ -84,13 +84,7 @@ class Monitor:
     def _progress(self) -> dict[str, Any]:
         config, ledger = self._config, self._state.ledger
         return {
-            "name": config.run.name,
-            "label": config.run.label,
-            "dir": config.run.dir,
-            "model": config.model.name,
-            "algorithm": config.algorithm.name,
-            "time": time.time(),
-            "lease_s": config.run.lease_s,
+            **identity(config),
             "step": ledger.version,
             "steps": self._planned_steps,
             "step_s": self._history.step_seconds(self._waited_s()),
@@ -142,7 +136,7 @@ class Monitor:
                 f"Redis at {self._lease.connection.address} is away or full, so the learner waits",
                 "Start it again, or give it more memory. The run then goes on by itself.",
             )
-        for role, name in _ROLES.items():
+        for role, name in ROLE_NAMES.items():
             if not roster.workers(role) and now - self._began > timeout_s:
                 advice = f"Start one with `rollstream {role}`, or read the log of the last one."
                 yield Trouble(f"no_{role}", f"no live {name}, so the learner waits", advice)

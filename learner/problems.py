@@ -1,4 +1,4 @@
-"""Set-aside messages and reward errors: all counted, the latest kept, the log not flooded."""
+"""Errors of messages, rewards and workers: all counted, the latest kept, the log not flooded."""
 
 import time
 from collections import Counter
@@ -7,7 +7,7 @@ from typing import Any
 import structlog
 
 from common.excerpt import excerpt
-from common.messages import Failure, RewardError, Task
+from common.messages import ROLE_NAMES, Departure, Failure, RewardError, Task
 
 log = structlog.get_logger()
 
@@ -42,6 +42,10 @@ class Problems:
 
     def episode_failed(self, task: Task, error: str) -> None:
         self._add("episode_errors", "environment", task.id, _on_row(task, error), "an episode failed")
+
+    def worker_failed(self, departure: Departure) -> None:
+        event = f"a {ROLE_NAMES[departure.role]} ended with an error"
+        self._add("worker_errors", departure.role, "", f"On {departure.host}:\n{departure.error}", event)
 
     def _add(self, kind: str, name: str, task_id: str, error: str, event: str) -> None:
         key = f"{kind}/{name}"

@@ -22,6 +22,7 @@ _RATE_WINDOW_S = 60
 @dataclass
 class Seen:
     status: WorkerStatus
+    joined: float
     at: float
     """When its beat last changed."""
     window: deque[tuple[float, dict[str, float]]]
@@ -100,7 +101,7 @@ class Roster:
     @staticmethod
     def _update(worker: Seen | None, status: WorkerStatus, now: float) -> Seen:
         if worker is None:
-            return Seen(status, now, deque([(now, status.totals)]))
+            return Seen(status, now, now, deque([(now, status.totals)]))
         if status.version != worker.status.version:
             worker.behind_since = None
         if status.beat != worker.status.beat:

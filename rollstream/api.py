@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -77,6 +78,10 @@ def run(settings: _GivenSettings, *overrides: str, redis_url: str | None = None)
             raise
         finally:
             child.end()
+        if status < 0:  # it could not tell the run folder itself
+            cause = f"The process of `rollstream run` has gone. {child.cause()}"
+            subprocess.run([sys.executable, "-P", "-m", "learner.phase", str(file), _logs.printable(cause)])
+            raise RunError(cause)
     if status:
         kind = InputError if status == InputError.exit_status else RunError
         raise kind(child.error or "\n".join(child.last_lines))

@@ -40,6 +40,8 @@ class Child:
     ) -> None:
         self.role, self._command, self._env, self._show = role, command, env, show
         self.was_ready = False
+        self.pids: set[int] = set()
+        """Of all its starts."""
         self.error = ""
         """Its last words, if it failed for a known reason."""
         self.last_lines: deque[str] = deque(maxlen=30)
@@ -61,6 +63,7 @@ class Child:
             start_new_session=True,
             preexec_fn=end_with_parent(),
         )
+        self.pids.add(self.process.pid)
         self._reader = threading.Thread(target=self._read, args=[self.process.stdout], daemon=True)
         self._reader.start()
 
@@ -76,6 +79,14 @@ class Child:
                 elif line:
                     self.last_lines.append(line)
                     self._show({"role": self.role, "event": line})
+
+    def cause(self) -> str:
+        """Why it ended, once `end` has been called."""
+        status = self.process.returncode
+        ended = (
+            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+        )
+        return self.error or "\n".join([f"It {ended}.", *list(self.last_lines)[-1:]])
 
     def signal(self, number: int) -> None:
         self.process.send_signal(number)

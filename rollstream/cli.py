@@ -1,8 +1,10 @@
 """The command line. Each command imports what it needs, so that help answers at once."""
 
+import contextlib
 import io
 import os
 import re
+import signal
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -86,10 +88,14 @@ def learner(
     name: OptionalRunName = None,
 ) -> None:
     """Run the learner alone."""
+    from learner.phase import recording_end
     from rollstream.roles import run_learner
 
     configure_logs("learner")
-    run_learner(_config(config, overrides, name), redis_url)
+    settings = _config(config, overrides, name)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the learner can stop between two steps
+    with contextlib.nullcontext() if int(os.environ.get("RANK", 0)) else recording_end(settings):
+        run_learner(settings, redis_url)
 
 
 @app.command()

@@ -14,10 +14,13 @@ import structlog
 
 from common.config import Config, dump_config
 from common.connection import Connection
-from common.errors import InputError, RunError, Signalled
+from common.errors import RUN_STOPPED, InputError, RunError, Signalled, describe
+from common.messages import ROLE_NAMES
+from learner.phase import FAILURE_FILE, recording_end
 from rollstream.children import ROLLSTREAM, Child
 from rollstream.display import Display
 from rollstream.private_redis import SOCKET, has_clients, server_command
+from rollstream.run_status import read_folder
 from rollstream.shares import count_cores, find_gpus, share
 
 log = structlog.get_logger()
@@ -25,20 +28,19 @@ log = structlog.get_logger()
 _RESTART_WINDOW_S = 600
 _WORKER_GRACE_S = 3
 _LEARNER_GRACE_S = 600
-_NAMES = {"reward": "reward worker", "redis": "private Redis"}
+_NAMES = {**ROLE_NAMES, "redis": "private Redis"}
 
 
 def launch(config: Config, redis_url: str | None) -> None:
     """Returns when the run is finished. No process outlives the call."""
-    if redis_url:
-        Connection(redis_url)  # a wrong URL is refused once, and not by every role
-    with tempfile.TemporaryDirectory(prefix="rollstream-") as folder, Display() as display:
-        launcher = _Launcher(config, Path(folder), display)
-        try:
-            launcher.start(redis_url)
-            launcher.supervise()
-        finally:
-            launcher.stop()
+    with (
+        recording_end(config),
+        tempfile.TemporaryDirectory(prefix="rollstream-") as folder,
+        Display() as display,
+    ):
+        if redis_url:
+            Connection(redis_url)  # a wrong URL is refused once, and not by every role
+        _Launcher(config, Path(folder), display).run(redis_url)
 
 
 class _Launcher:
@@ -47,6 +49,8 @@ class _Launcher:
         self._children: list[Child] = []
         self._crashes: dict[Child, list[float]] = defaultdict(list)
         self._restart_at: dict[Child, float] = {}
+        self._given_up: set[Child] = set()
+        self._failure_file = folder / "failure"
         self._last_step = -float("inf")
         self._signals = 0
         self._private_redis: str | None = None
@@ -58,7 +62,27 @@ class _Launcher:
     def _count_signal(self, *_: object) -> None:
         self._signals += 1
 
-    def start(self, redis_url: str | None) -> None:
+    def run(self, redis_url: str | None) -> None:
+        failure: Exception | None = None
+        try:
+            self._start(redis_url)
+            self._supervise()
+        except Exception as error:
+            failure = error
+            with contextlib.suppress(OSError):
+                self._failure_file.write_text(describe(error), errors="replace")
+        finally:
+            self._stop()
+        # While it was being stopped, the learner may have finished, or failed.
+        learner = next((child for child in self._children if child.role == "learner"), None)
+        if learner and learner.process.returncode == 0:
+            return
+        if failure:
+            raise failure
+        assert learner
+        raise _error_of(learner) if learner.error else Signalled(RUN_STOPPED)
+
+    def _start(self, redis_url: str | None) -> None:
         learner_share, *generator_shares = share(self._config, count_cores(), find_gpus())
         # A restarted learner must get these settings, whatever has become of the user's file.
         settings = self._folder / "config.yaml"
@@ -69,7 +93,9 @@ class _Launcher:
             "ROLLSTREAM_RUN": self._config.run.name,
             "TMPDIR": str(self._folder),
         }
-        self._start_role("learner", env | learner_share, str(settings))
+        self._start_role(
+            "learner", env | learner_share | {FAILURE_FILE: str(self._failure_file)}, str(settings)
+        )
         self._start_role("reward", env)
         for generator_share in generator_shares:
             self._start_role("generator", env | generator_share)
@@ -90,36 +116,51 @@ class _Launcher:
             self._last_step = time.monotonic()
         self._display.show(event)
 
-    def supervise(self) -> None:
+    def _supervise(self) -> None:
+        """Until the learner has finished, or a signal has come."""
         while not self._signals:
             for child in self._children:
                 status = child.process.poll()
                 if status == 0 and child.role == "learner":
                     return
                 if status is not None and (status != 0 or child.role == "redis"):
-                    self._revive(child, status)
+                    self._revive(child)
             time.sleep(0.05)
-        raise Signalled("Stopped by a signal. The same command resumes the run.")
 
-    def _revive(self, child: Child, status: int) -> None:
+    def _revive(self, child: Child) -> None:
+        if child in self._given_up:
+            return
         if child not in self._restart_at:
             child.end()
-            self._plan_restart(child, status)
+            try:
+                self._plan_restart(child)
+            except RunError as error:
+                if not self._has_stand_in(child):
+                    raise
+                self._given_up.add(child)
+                log.warning(f"going on without one {_NAMES[child.role]}", cause=str(error))
         elif time.monotonic() >= self._restart_at[child]:
             del self._restart_at[child]
             child.start()
 
-    def _plan_restart(self, child: Child, status: int) -> None:
+    def _has_stand_in(self, child: Child) -> bool:
+        """Whether another worker can do its work: one of ours, or one that was added by hand."""
+        ours = [other for other in self._children if other.role == child.role]
+        pids = {pid for other in ours for pid in other.pids}
+        workers = (read_folder(Path(self._config.run.dir)) or {}).get("workers", [])
+        by_hand = any(w["role"] == child.role and w["ready"] and w["pid"] not in pids for w in workers)
+        return by_hand or bool(set(ours) - self._given_up - {child})
+
+    def _plan_restart(self, child: Child) -> None:
         """Or raise, if a restart would not help."""
-        now, name, cause = time.monotonic(), _NAMES.get(child.role, child.role), _cause(child, status)
-        if status == InputError.exit_status and child.error:
-            raise InputError(cause)
+        now, name, cause = time.monotonic(), _NAMES.get(child.role, child.role), child.cause()
+        # The learner gives last words only for what a restart would not change.
+        if child.error and (child.role == "learner" or child.process.returncode == InputError.exit_status):
+            raise _error_of(child)
         # Redis does not say that it is ready, but no role is ready without it.
         witnesses = self._children if child.role == "redis" else [child]
         if not any(witness.was_ready for witness in witnesses):
             raise RunError(f"The {name} could not start. {cause}")
-        if child.role == "learner" and child.error:  # it gave up for a reason that a restart would not change
-            raise RunError(cause)
         # Only a step forgives a crash, or a loop that is slow enough would never end.
         forgiven = min(now - _RESTART_WINDOW_S, self._last_step)
         crashes = self._crashes[child] = [at for at in self._crashes[child] if at > forgiven] + [now]
@@ -128,7 +169,7 @@ class _Launcher:
         self._restart_at[child] = now + (pause := min(0.5 * 2 ** (len(crashes) - 1), 30))
         log.warning(f"restarting the {name}", in_seconds=pause, cause=cause)
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         signals = min(self._signals, 1)
         if signals and self._alive("learner"):
             log.info(
@@ -150,9 +191,10 @@ class _Launcher:
         return any(child.process.poll() is None for child in self._children if child.role in roles)
 
 
-def _cause(child: Child, status: int) -> str:
-    ended = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-    return child.error or "\n".join([f"It {ended}.", *list(child.last_lines)[-1:]])
+def _error_of(child: Child) -> RunError:
+    if child.error == RUN_STOPPED:
+        return Signalled(child.error)
+    return (InputError if child.process.returncode == InputError.exit_status else RunError)(child.error)
 
 
 def _wait(condition: Callable[[], bool], seconds: float) -> None:

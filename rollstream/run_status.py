@@ -13,6 +13,7 @@ from common.keys import DEFAULT_REDIS_URL, DEFAULT_RUN
 Status = dict[str, Any]
 
 _LEAST_SILENCE_S = 5
+_LIVE = ("starting", "running")
 
 
 def find_status(
@@ -66,15 +67,15 @@ def _latest_folder(name: str | None) -> Path | None:
 
 
 def read_folder(folder: Path) -> Status | None:
-    """None until the learner has reported. A learner that was killed outright could not say so itself."""
+    """None while a new run's learner loads. A learner that was killed outright could not say so itself."""
     try:
         status = dict(json.loads((folder / "status.json").read_text()))
         silence_s = time.time() - status["time"]
-        silent = silence_s > max(status["lease_s"], _LEAST_SILENCE_S) and status["phase"] == "running"
+        silent = silence_s > max(status["lease_s"], _LEAST_SILENCE_S) and status["phase"] in _LIVE
     except (OSError, ValueError, TypeError, KeyError):
         return None
     if not silent:
-        return status
+        return None if status["phase"] == "starting" else status
     warning = {
         "name": "no_learner",
         "text": f"the learner has been silent for {duration(silence_s)}: it was killed, or is starting again",
@@ -89,7 +90,10 @@ def _read_redis(redis_url: str, name: str) -> Status:
     connection = Connection(redis_url)
     keys = connection.live_run(name)
     if keys is None or not (data := connection.call(lambda r: r.get(keys.status))):
-        raise InputError(f"No run called '{name}' is live on Redis at {connection.address}.")
+        raise InputError(
+            f"No run called '{name}' is live on Redis at {connection.address}. "
+            "To see how one has ended, name its folder or its config."
+        )
     return dict(json.loads(data))
 
 

@@ -113,6 +113,7 @@ def test_a_role_that_keeps_dying_ends_the_run_by_name_however_slowly(project):
         run.wait_for_event("ready", readies)
         next(child for child in family(run) if child.cmdline()[-1] == "reward").kill()
     assert "Error: The reward worker keeps failing" in run.finish(1).stderr
+    assert project.status()["phase"] == "failed" and "keeps failing" in project.status()["error"]
 
 
 def one_message(process):

@@ -19,6 +19,7 @@ function kind(key, count, problems) {
   const name = key.slice(key.indexOf("/") + 1);
   const title = {
     reward_errors: `The reward “${name}” failed in ${plural(count, "group")}`,
+    worker_errors: `${plural(count, name === "reward" ? "reward worker" : name)} ended with an error`,
     episode_errors: `${plural(count, "episode")} failed`,
   }[key.split("/")[0]] ?? `${plural(count, "message")} set aside: ${name}`;
   return el("div.card.problems",

@@ -1,0 +1,40 @@
+"""Which settings differ on a resume, and which of them may not."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from common.config import Config
+from common.errors import InputError
+
+# These decide the weights' shape or which prompt comes when. A file may move: its content is checked.
+_FIXED = re.compile(
+    r"model\.(?!chat_template)|run\.(seed|branch_from)|algorithm\.name"
+    r"|data\.(?!eval|epochs|submitted|max_submitted|max_prompt_tokens|train\.\d+\.path)"
+)
+
+
+def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | list | tuple):
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flat(inner, f"{key}.{name}" if key else str(name))
+    elif key != "run.dir":
+        yield key, value
+
+
+def changes(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
+    before, after = dict(_flat(old.model_dump())), dict(_flat(new.model_dump()))
+    return {
+        key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)
+    }
+
+
+def refuse_fixed_changes(old: Config, new: Config) -> None:
+    fixed = [
+        f"{key} (was {a!r}, now {b!r})" for key, (a, b) in changes(old, new).items() if _FIXED.match(key)
+    ]
+    if fixed:
+        raise InputError(
+            f"{new.run.dir} holds a run that cannot be resumed with another {', '.join(fixed)}. "
+            "Restore the setting, or choose another run.dir."
+        )
