@@ -33,9 +33,10 @@ class Comparison:
         """Raise `InputError` if the engine, which must hold these weights, is too far from their probe."""
         if weights.probe is None or weights.digest in self._agreed or not self.is_wanted:
             return
-        token_ids = np.array(weights.probe.token_ids, np.int32)
+        # A resumed learner may allow longer texts than this generator, which is about to rejoin.
+        token_ids = np.array(weights.probe.token_ids[: self._settings.context_length - 1], np.int32)
         (scored,) = await self._engine.score(token_ids[:1], [token_ids[1:]])
-        gap = float(np.abs(scored.log_probs - weights.probe.log_probs).mean())
+        gap = float(np.abs(scored.log_probs - weights.probe.log_probs[: len(token_ids) - 1]).mean())
         limit = self._settings.config.generator.max_logprob_gap or _ROUNDING[self._settings.dtype]
         if not gap <= limit:
             raise InputError(
