@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -27,8 +27,10 @@ LOSS_SETTINGS = {
 
 def refuse_changes(section: Section, names: Sequence[str], reason: str, prefix: str = "algorithm") -> None:
     """Settings are compared with their defaults, because a dumped config names every one."""
+    implied = getattr(section, "implied", {})
     for name in names:
-        if getattr(section, name) != type(section).model_fields[name].default:
+        default = type(section).model_fields[name].default
+        if getattr(section, name) not in (default, implied.get(name, default)):
             raise ValueError(f"{prefix}.{name} would have no effect: {reason}")
 
 
@@ -51,6 +53,12 @@ class CorrectionConfig(Section):
         if self.geometric and not 0 <= self.geometric[0] < 1 < self.geometric[1]:
             raise ValueError("geometric must be [low, high] with 0 ≤ low < 1 < high, such as [0.99, 1.01]")
         return self
+
+    @property
+    def implied(self) -> dict[str, float]:
+        """What the bounds are when they are left unset."""
+        low, high = WEIGHT_BOUNDS.get(self.mode, WEIGHT_BOUNDS["token_truncate"])
+        return {"low": low, "high": high}
 
 
 class JepoConfig(Section):
@@ -166,10 +174,19 @@ class AlgorithmConfig(Section):
         return self.name != "jepo" or self.jepo.hybrid
 
     @property
+    def implied(self) -> dict[str, Any]:
+        """What the settings whose default depends on others are when they are left unset."""
+        low, high = (3e-4, 4e-4) if self.loss == "gspo" else (0.2, 0.28)
+        return {
+            "clip_low": low,
+            "clip_high": high,
+            "kl_weight": 1e-3 if self.name == "jepo" else 0.0,
+            "aggregation": self.model_copy(update={"aggregation": "auto"}).aggregation_mode,
+        }
+
+    @property
     def kl_coefficient(self) -> float:
-        if self.kl_weight is None:
-            return 1e-3 if self.name == "jepo" else 0.0
-        return self.kl_weight
+        return float(self.implied["kl_weight"]) if self.kl_weight is None else self.kl_weight
 
     @property
     def needs_reference(self) -> bool:
@@ -178,8 +195,8 @@ class AlgorithmConfig(Section):
 
     @property
     def clip_range(self) -> tuple[float, float]:
-        low, high = (3e-4, 4e-4) if self.loss == "gspo" else (0.2, 0.28)
-        return 1 - (self.clip_low or low), 1 + (self.clip_high or high)
+        implied = self.implied
+        return 1 - (self.clip_low or implied["clip_low"]), 1 + (self.clip_high or implied["clip_high"])
 
     @property
     def correction_mode(self) -> str:
@@ -189,7 +206,7 @@ class AlgorithmConfig(Section):
 
     @property
     def weight_range(self) -> tuple[float, float]:
-        low, high = WEIGHT_BOUNDS.get(self.correction_mode, WEIGHT_BOUNDS["token_truncate"])
+        low, high = self.correction.implied.values()
         return low if self.correction.low is None else self.correction.low, self.correction.high or high
 
     @property

@@ -40,6 +40,11 @@ class Layout(Section):
 class Rows(Layout):
     """Where rows come from."""
 
+    refused: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("rewards", "reward", "reward_funcs"),
+        "list the reward under the top-level 'rewards', and name this source in its 'sources'",
+    )
+
     path: LocationOrName | None = Field(None, min_length=1)
     """A file, a glob, a folder of data files, a `datasets` folder or a hub id."""
     split: str | None = None

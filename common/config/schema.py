@@ -115,6 +115,8 @@ def _hint(section: type[Section], key: str, path: str) -> str:
     else:
         near = difflib.get_close_matches(word, last, 1, 0.8)
         found = [name for name, end in zip(everywhere, last, strict=True) if end in near][:2]
+    if found[:1] == [word] and path:
+        return f"'{word}' belongs at the top level, without indentation"
     return f"did you mean {' or '.join(repr(name) for name in found)}?" if found else suggestion(word, own)
 
 

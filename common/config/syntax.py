@@ -10,7 +10,9 @@ import yaml
 
 from ..errors import InputError
 
-MAX_VALUES = 100_000  # aliases can multiply a small file
+# Aliases can multiply a small file.
+MAX_VALUES = 100_000
+MAX_CHARACTERS = 2**20
 
 _INTEGER = re.compile(r"[-+]?(0|[1-9]\d{0,99}(_\d{3})*)", re.A)
 _FLOAT = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.A)
@@ -68,10 +70,15 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
 
 class _Builder:
     def __init__(self, text: str, name: str) -> None:
-        self.text, self.name, self.values = text, name, 0
+        self.text, self.name, self.values, self.characters = text, name, 0, 0
 
     def refuse(self, node: yaml.Node, reason: str) -> InputError:
         return InputError(f"{self.name}:{node.start_mark.line + 1}: {reason}")
+
+    def count(self, node: yaml.ScalarNode) -> None:
+        self.characters += len(node.value)
+        if self.characters > MAX_CHARACTERS:
+            raise self.refuse(node, f"more than {MAX_CHARACTERS:,} characters, with the aliases written out")
 
     def build(self, node: yaml.Node) -> Any:
         self.values += 1
@@ -86,6 +93,7 @@ class _Builder:
         return self.mapping(node)
 
     def scalar(self, node: yaml.ScalarNode) -> str:
+        self.count(node)
         text, end = node.value, node.end_mark.index
         if node.style == '"' and re.search(r"[\a\b\f\v\x1b][a-z]{2}", text):
             raise self.refuse(
@@ -103,6 +111,7 @@ class _Builder:
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise self.refuse(key, "a key must be a word; quote text that starts with {")
+            self.count(key)
             built = self.build(value)
             if key.tag == _MERGE:
                 for other in built if isinstance(built, list) else [built]:

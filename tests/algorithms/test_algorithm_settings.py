@@ -91,6 +91,21 @@ def test_settings_survive_being_written_out_in_full(settings):
     assert Config.model_validate(config.model_dump(mode="json")) == config
 
 
+@pytest.mark.parametrize(
+    ("base", "spelt"),
+    [
+        ({}, {"clip_low": 0.2, "clip_high": 0.28, "correction": {"low": 0, "high": 2}}),
+        ({"loss": "gspo"}, {"clip_low": 3e-4, "clip_high": 4e-4}),
+        ({"loss": "cispo"}, {"clip_low": 0.2, "correction": {"high": 2}}),
+        ({"name": "jepo"}, {"clip_low": 0.2, "aggregation": "token_mean"}),
+    ],
+)
+def test_a_default_may_be_spelt_out_where_it_has_no_effect(base, spelt):
+    plain, explicit = make_config(**base).algorithm, make_config(**base, **spelt).algorithm
+    for name in ("clip_range", "weight_range", "aggregation_mode"):
+        assert getattr(explicit, name) == getattr(plain, name)
+
+
 def test_a_reference_model_is_loaded_only_for_a_kl_penalty():
     cases = [{}, {"kl_weight": 0.1}, {"name": "jepo"}, {"name": "jepo", "kl_weight": 0}]
     assert [AlgorithmConfig(**case).needs_reference for case in cases] == [False, True, True, False]

@@ -15,6 +15,12 @@ rewards:
 """
 
 
+def multiplied(value):
+    """A reward's args, in which four levels of aliases repeat the value 65,536 times."""
+    levels = [f"      l{n}: &l{n} [{', '.join([f'*l{n - 1}'] * 16)}]" for n in range(1, 5)]
+    return "\n".join(["    args:", f"      l0: &l0 {value}", *levels])
+
+
 @pytest.fixture
 def load(tmp_path):
     def load(text=BASE, *overrides, encoding="utf-8"):
@@ -110,6 +116,16 @@ def test_anchors_and_merges_work(load):
             ),
             "data.eval.test: 1,024 completions of 20,000 tokens are over the limit",
         ),
+        (BASE.replace("train.jsonl", "{path: a.csv, rewards: math}"), "name this source in its 'sources'"),
+        (
+            BASE + "learner: {rewards: math}",
+            "learner.rewards: unknown key; 'rewards' belongs at the top level",
+        ),
+        pytest.param(BASE + multiplied("x" * 100_000), "with the aliases written out", id="aliased text"),
+        pytest.param(
+            BASE + multiplied(f"{{? {'x' * 100_000} : 1}}"), "aliases written out", id="aliased key"
+        ),
+        pytest.param(BASE + multiplied("[[], []]"), "more than 100,000 values", id="aliased lists"),
         pytest.param(BASE + "#" * 2**20, "over the limit", id="huge"),
     ],
 )
