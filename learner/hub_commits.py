@@ -1,4 +1,4 @@
-"""The hub commits that a run began with, so that a resume gets the same base, template and adapter."""
+"""The hub commits that a run began with, so that a resume gets the same base, template, adapter and data."""
 
 import json
 from pathlib import Path
@@ -13,14 +13,14 @@ from common.weights.format import ADAPTER_CONFIG
 FILE = "hub_commits.json"
 
 
-def commits_of(model: ModelConfig) -> dict[str, str]:
-    """The present commit of the model and of its adapter, unless they are folders."""
+def commits_of(model: ModelConfig, known: dict[str, str] | None = None) -> dict[str, str]:
+    """Those that are known, and the present commit of the model and its adapter, unless they are folders."""
     wanted = [(model.name, model.revision, "config.json", model.hub_options)]
     if model.lora and model.lora.adapter:
         wanted.append((model.lora.adapter, None, ADAPTER_CONFIG, {}))
-    commits = {}
+    commits = dict(known or {})
     for name, revision, file, options in wanted:
-        if not Path(name).is_dir():
+        if not Path(name).is_dir() and _key(name, revision) not in commits:
             # The hub's cache keeps each file under snapshots/<commit>/.
             parts = Path(str(cached_file(name, file, revision=revision, **options))).parts[::-1]
             commits[_key(name, revision)] = parts[parts.index("snapshots") - 1]

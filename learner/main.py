@@ -112,7 +112,7 @@ class _Learner:
             self.state.commit(Configured(config=self.config))
             self.trainer.configure(self.config)
         self.folder.write_config(self.config)
-        if commits := self.info.commits or hub_commits.commits_of(self.config.model):
+        if commits := hub_commits.commits_of(self.config.model, self.info.commits):
             self.folder.write_json(hub_commits.FILE, commits)
 
     def _assemble(self) -> None:

@@ -24,7 +24,7 @@ class ModelInfo:
     """Every token that ends a completion: the tokenizer's first, then the generation config's."""
     context_length: int | None
     commits: dict[str, str] = field(default_factory=dict)
-    """The hub commits to load from, on a resume."""
+    """The hub commits to load from, on a resume. Hub datasets add theirs as they are opened."""
 
     def files(self) -> dict[str, bytes]:
         """The config and tokenizer as workers load them, without the model's sampling defaults."""

@@ -25,6 +25,8 @@ class Layout(Section):
     """Goes before each prompt that has no system message of its own."""
     chat: bool | None = None
     """Whether text takes the chat template. Default: if there is one. `true` gives rewards messages."""
+    continue_final_message: bool | None = None
+    """Whether the reply continues a final assistant turn. Default: if it ends in an opened `<think>`."""
     tools: list[dict[str, Any]] | None = None
     """JSON schemas of tools, for the chat template. A row's own `tools` column goes first."""
     chat_template_options: Options | None = None

@@ -37,6 +37,7 @@ def open_table(
     subset: str | None = None,
     held_out: bool = False,
     columns: Collection[str] = (),
+    commit: str | None = None,
 ) -> Table:
     """Index a file, a glob, a folder or a hub id. Known column names help to find a header."""
     place = Path(path).expanduser()
@@ -45,14 +46,14 @@ def open_table(
         if place.is_dir():
             place = _subset_folder(place, subset)
             if (place / "dataset_dict.json").exists() or (place / "state.json").exists():
-                return _open_dataset(str(place), splits, None)
+                return _open_dataset(str(place), splits, None, None)
             files = _files_in(place, splits, required=bool(split))
         elif place.exists() or re.search(r"[*?[]", str(place)):
             if split or subset:
                 raise InputError(f"split and subset are for a folder or a hub id, which {place} is not")
             files = [place] if place.exists() else _matches(place)
         elif isinstance(path, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path) and not _is_data(place):
-            return _open_dataset(path, splits, subset)
+            return _open_dataset(path, splits, subset, commit)
         else:
             raise InputError(f"there is no file {place}{_nearest_file(place)}")
 
@@ -64,10 +65,10 @@ def open_table(
     return parts[0] if len(parts) == 1 else Joined(place.name, parts)
 
 
-def _open_dataset(path: str, splits: Sequence[str], subset: str | None) -> Table:
+def _open_dataset(path: str, splits: Sequence[str], subset: str | None, commit: str | None) -> Table:
     from .hub import Dataset  # Arrow takes long to import
 
-    return Dataset(path, splits, subset)
+    return Dataset(path, splits, subset, commit)
 
 
 def _open_file(path: Path, name: str, store: Store, expected: Collection[str]) -> Table:

@@ -29,6 +29,12 @@ class Table(ABC):
     """Changes when the rows do."""
     size: int | None = None
     """Bytes of data. None where rows are made on demand."""
+    commit: str | None = None
+    """Of a dataset on the hub."""
+
+    def checksum(self) -> int | None:
+        """Of every row, where the fingerprint is of only some. It may take long."""
+        return None
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -1,19 +1,25 @@
 """The prompts of a held-out set."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from common.config import Config
 from common.messages import Prompt
 from learner.model_info import ModelInfo
 
+from .doubts import doubts_about, log_doubt
 from .prompts import Unusable
 from .source import MAX_SEARCH_ROWS, OpenSource
 
 
-def read_held_out(config: Config, info: ModelInfo, name: str) -> tuple[list[Prompt], dict[str, int]]:
+def read_held_out(
+    config: Config, info: ModelInfo, name: str, warn: Callable[[str], None] = log_doubt
+) -> tuple[list[Prompt], dict[str, int]]:
     """A seeded sample of distinct prompts, in the file's order, and the rows skipped on the way."""
     settings = config.data.eval[name]
     source = OpenSource(config, info, settings, f"data.eval.{name}")
+    for doubt in doubts_about(source, config):
+        warn(doubt)
     wanted = settings.max_prompts or config.evaluation.max_prompts
     chosen: dict[bytes, tuple[int, Prompt]] = {}
     skipped = Counter[str]()

@@ -24,6 +24,11 @@ _ROLES = {"human": "user", "prompter": "user"} | dict.fromkeys(
 )
 _ASKING_ROLES = {"user", "system", "developer", "tool", "function", "ipython", "observation", "environment"}
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_OPENED = re.compile(r"(<(think|thinking|thought|reasoning|answer)>|\[THINK\]|\\boxed\{)\Z")
+_TURN_MARK = re.compile(
+    r"<\|(im_start|start_header_id|start|user|assistant)\|>|<\|turn>|<start_of_turn>|<｜(User|Assistant)｜>"
+    r"|\[/INST\]|\n(Assistant|### Response):"
+)
 _OUR_OPTIONS = {
     *("tokenize", "add_generation_prompt", "continue_final_message", "tools", "conversation", "messages"),
     *("padding", "truncation", "max_length", "return_tensors", "return_dict"),
@@ -87,7 +92,7 @@ class PromptMaker:
 
     def make(self, row: Row, origin: str, columns: Columns) -> Prompt:
         """Raises `Unusable`."""
-        content, final_turn = self._content(row, columns)
+        content, final_turn = self.content(row, columns)
         answer = get(row, columns.answer)
         if final_turn is not None and answer in (None, ""):
             answer = final_turn
@@ -102,19 +107,20 @@ class PromptMaker:
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
         if self.layout.system_prompt and messages[0]["role"] not in ("system", "developer"):
             messages = [{"role": "system", "content": self.layout.system_prompt}, *messages]
-        # Text that starts with a special token has been through a chat template already.
-        rendered = isinstance(content, str) and self.layout.chat is None and content.startswith(self._special)
+        rendered = self._is_rendered(content)
         if rendered and self.layout.system_prompt:
             raise Unusable(
                 "template_error", "the text is templated already, so data.system_prompt has no place"
             )
-        if rendered and str(content).rstrip().endswith(self._turn_ends):
+        if rendered and messages[-1]["content"].rstrip().endswith(self._turn_ends):
             raise Unusable("template_error", "the templated text ends with a whole turn, such as the reply")
         tools = self._tools(row, origin)
         if self._of_episodes and (rendered or (tools or None) != (self.layout.tools or None)):
             raise Unusable(
                 "template_error", "an episode cannot begin with templated text or a row's own tools"
             )
+        if self._of_episodes and messages[-1]["role"] == "assistant":
+            raise Unusable("template_error", "an episode cannot begin within an assistant turn")
         text = self._render(messages, tools) if self._chat and not rendered else _plain(messages)
         self._check_calls(messages, tools, text, origin)
 
@@ -128,7 +134,7 @@ class PromptMaker:
             origin=origin,
         )
 
-    def _content(self, row: Row, columns: Columns) -> tuple[str | Messages, Any]:
+    def content(self, row: Row, columns: Columns) -> tuple[str | Messages, Any]:
         """The prompt, and the final assistant turn that was taken off it."""
         if self.layout.template:
             if not any(as_text(get(row, name)).strip() for name in columns.placeholders):
@@ -141,10 +147,29 @@ class PromptMaker:
         if isinstance(value, str) and _CHAT_AS_TEXT.match(value):
             value = _parse_chat(value)
         if isinstance(value, list | dict) and value:
-            return _conversation(value if isinstance(value, list) else [value])
+            turns = value if isinstance(value, list) else [value]
+            return _conversation(turns, self.layout.continue_final_message)
         if isinstance(value, list | dict) or not as_text(value).strip():
             raise Unusable("no_prompt", f"the column '{columns.prompt}' is empty or missing")
         return as_text(value), None
+
+    def _is_rendered(self, content: str | Messages) -> bool:
+        """Text that starts with a special token has been through a chat template already.
+
+        So has a lone message that holds whole turns, as verl's layout makes people write them.
+        """
+        if not isinstance(content, str):
+            if len(content) > 1 or not any(end in content[0]["content"] for end in self._turn_ends):
+                return False
+            content = str(content[0]["content"])
+        return self.layout.chat is None and content.startswith(self._special)
+
+    def templates_twice(self, content: str | Messages) -> bool:
+        """It will go through the chat template, though it holds the turns of this one or of another."""
+        if not self._chat or self._is_rendered(content):
+            return False
+        text = content if isinstance(content, str) else _plain(content)
+        return bool(_TURN_MARK.search(text)) or any(end in text for end in self._turn_ends)
 
     def _tools(self, row: Row, origin: str) -> Messages | None:
         own = parse_nested(get(row, "tools"))
@@ -173,6 +198,10 @@ class PromptMaker:
             return True  # the rows will report it, with the template's own words
 
     def _render(self, messages: Messages, tools: Messages | None) -> str:
+        if messages[-1]["role"] == "assistant":
+            # Not by the template's continue_final_message: Qwen3's would put an empty think block before it.
+            asked, begun = self._render(messages[:-1], tools), str(messages[-1]["content"])
+            return (re.sub(r"<think>\s*\Z", "", asked) if "<think>" in begun else asked) + begun
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages, tools=tools, tokenize=False, add_generation_prompt=True, **self._options
@@ -215,17 +244,23 @@ def _parse_chat(text: str) -> Any:
         raise Unusable("bad_messages", "the prompt looks like chat messages, but is not valid JSON") from None
 
 
-def _conversation(turns: list[Any]) -> tuple[Messages, Any]:
+def _conversation(turns: list[Any], continued: bool | None) -> tuple[Messages, Any]:
+    """A final assistant turn stays only if the reply is to continue it."""
     messages = [_message(turn) for turn in turns]
-    final_turn = None
-    while messages and messages[-1]["role"] == "assistant":
+    last, final_turn = messages[-1], None
+    if continued is None:
+        continued = bool(_OPENED.search(last["content"].rstrip()[-20:]))
+    begun = (
+        [messages.pop()] if continued and last["role"] == "assistant" and not last.get("tool_calls") else []
+    )
+    while messages and messages[-1]["role"] == "assistant" and not begun:
         turn = messages.pop()
         final_turn = final_turn or turn.get("tool_calls") or turn["content"]
     if not any(message["content"].strip() for message in messages):
         raise Unusable("no_prompt", "the messages hold nothing to answer")
     if (role := messages[-1]["role"]) not in _ASKING_ROLES:
         raise Unusable("bad_messages", f"the last turn is by {role!r:.40}, and might be the reply itself")
-    return messages, final_turn
+    return [*messages, *begun], final_turn
 
 
 def _message(turn: Any) -> dict[str, Any]:

@@ -21,15 +21,25 @@ _READ_WHOLE_ROWS, _READ_WHOLE_BYTES = 50_000, 32 * 2**20
 _SAMPLE_ROWS = 32
 
 
-def _open(source: Rows, layout: Layout, seed_key: str) -> Table:
+def _open(source: Rows, layout: Layout, seed_key: str, commits: dict[str, str]) -> Table:
+    """A hub dataset is read at its commit in `commits`, or adds its present one."""
     held_out = isinstance(source, HeldOutSet)
     if source.path is None:
         return ReasoningGym(source, None if held_out else seed_key)
     named = [layout.prompt_column, layout.answer_column, *placeholders(layout.template or "")]
     columns = [name for name in named if name]
-    return open_table(
-        source.path, split=source.split, subset=source.subset, held_out=held_out, columns=columns
+    key = f"datasets/{source.path}"
+    table = open_table(
+        source.path,
+        split=source.split,
+        subset=source.subset,
+        held_out=held_out,
+        columns=columns,
+        commit=commits.get(key),
     )
+    if table.commit:
+        commits.setdefault(key, table.commit)
+    return table
 
 
 class OpenSource:
@@ -42,7 +52,7 @@ class OpenSource:
             own = source.model_dump(include={"prompt_column", "answer_column", "reference_column"})
             layout = layout.model_copy(update=own)
         try:
-            self.table = _open(source, layout, seed_key=f"{self._seed} {key}")
+            self.table = _open(source, layout, f"{self._seed} {key}", info.commits)
         except InputError as error:
             raise InputError(f"{key}: {error}") from None
         if not len(self.table):
@@ -53,8 +63,8 @@ class OpenSource:
         optional = isinstance(source, HeldOutSet) and not source.reference_column
         if optional and all(get(row, layout.reference_column) is None for row in sample):
             layout = layout.model_copy(update={"reference_column": None})
-        self._maker = PromptMaker(config, info, layout)
-        self.columns = recognise(layout, sample, self.table.name, self._maker.needs_reference)
+        self.maker = PromptMaker(config, info, layout)
+        self.columns = recognise(layout, sample, self.table.name, self.maker.needs_reference)
         self.usable = self._find_usable()
 
     def __len__(self) -> int:
@@ -64,7 +74,7 @@ class OpenSource:
         """Raises `BrokenRow` or `Unusable`, with the row's origin in the message."""
         origin, row = self.table[index]
         try:
-            return self._maker.make(row, origin, self.columns).model_copy(update={"source": self._name})
+            return self.maker.make(row, origin, self.columns).model_copy(update={"source": self._name})
         except Unusable as error:
             raise Unusable(error.reason, f"{origin}: {error}", error.tokens) from None
 

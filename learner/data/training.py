@@ -1,6 +1,7 @@
 """The order in which training prompts are taken."""
 
 import json
+from collections.abc import Callable
 from hashlib import blake2b
 from typing import Any
 
@@ -14,6 +15,7 @@ from common.tables.json_files import plain_copy
 from learner.model_info import ModelInfo
 
 from .columns import recognise
+from .doubts import doubts_about, log_doubt
 from .prompts import PromptMaker, Unusable
 from .source import OpenSource
 
@@ -23,10 +25,12 @@ log = structlog.get_logger()
 class TrainingData:
     """Its whole state is a few counters, from which the next row follows."""
 
-    def __init__(self, config: Config, info: ModelInfo) -> None:
+    def __init__(self, config: Config, info: ModelInfo, warn: Callable[[str], None] = log_doubt) -> None:
         train = config.data.train
         keys = ["data.train"] if len(train) == 1 else [f"data.train.{index}" for index in range(len(train))]
         self.sources = [OpenSource(config, info, *pair) for pair in zip(train, keys, strict=True)]
+        for doubt in (doubt for source in self.sources for doubt in doubts_about(source, config)):
+            warn(doubt)
         self.rows = sum(map(len, self.sources))
         self.skipped: dict[str, int] = {}
         """By reason. A row counts each time that its turn comes."""
@@ -40,6 +44,7 @@ class TrainingData:
         order = [config.run.seed, self._shuffle, shares, [s.table.fingerprint for s in self.sources]]
         order += [info.tokenizer.chat_template] if config.model.chat_template else []
         self._fingerprint = blake2b(json.dumps(order).encode(), digest_size=8).hexdigest()
+        self._checksums = [source.table.checksum() for source in self.sources]
 
     def next(self) -> Prompt | None:
         """None once the epochs are used up."""
@@ -74,13 +79,15 @@ class TrainingData:
     def position(self) -> dict[str, Any]:
         return {
             "fingerprint": self._fingerprint,
+            "checksums": self._checksums,
             "drawn": list(self._drawn),
             "given": list(self._given),
             "skipped": dict(self.skipped),
         }
 
     def seek(self, position: dict[str, Any]) -> None:
-        if position["fingerprint"] != self._fingerprint:
+        checksums = position.get("checksums", self._checksums)  # the first release wrote none
+        if position["fingerprint"] != self._fingerprint or list(checksums) != self._checksums:
             raise InputError(
                 "the training data has changed since this run began (its files, their weights, data.shuffle, "
                 "model.chat_template or run.seed), so the run cannot go on where it stopped; put it back, "

@@ -120,7 +120,7 @@ def _row(group: Group) -> dict[str, Any]:
     return {
         "step": group["step"],
         "task_id": group["task_id"],
-        "prompt": _messages(group)[-1]["content"][:_SNIPPET],
+        "prompt": [m for m in _messages(group) if m["role"] != "assistant"][-1]["content"][:_SNIPPET],
         "means": {name: sum(values) / len(values) if values else None for name, values in scored.items()},
         "advantages": group["advantages"],
     }

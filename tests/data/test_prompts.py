@@ -207,3 +207,36 @@ def test_chat_true_gives_rewards_messages(first):
 def test_a_bare_prompt_can_be_submitted_whatever_the_files_call_their_columns(tmp_path):
     config = data_config(tmp_path, [{"q": "1+1=", "a": "2"}], prompt_column="q", answer_column="a")
     assert TrainingData(config, INSTRUCT).prepare({"prompt": "2+2="}, "prompt 1").content == "2+2="
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def test_a_lone_message_that_is_templated_already_gets_no_second_template(first):
+    text = "<s>s:Be careful.</s>u:3+4</s>a:<think>"
+    prompt = first({"prompt": [user(text)]})
+    assert (seen(prompt), prompt.content) == (text, [user(text)])
+    assert seen(first({"prompt": [user("<s>3+4")]})) == "<s>u:<s>3+4</s>a:"
+
+
+@pytest.mark.parametrize(
+    ("turn", "setting", "shown", "answer"),
+    [
+        ("First.\n<think>", None, "First.\n<think>", None),
+        ("<answer>", None, "<answer>", None),
+        ("Let me see.", True, "Let me see.", None),
+        ("List<String>", None, "", "List<String>"),
+        ("<think>", False, "", "<think>"),
+    ],
+)
+def test_the_reply_continues_an_opened_assistant_turn(first, turn, setting, shown, answer):
+    prompt = first({"prompt": [user("Q"), assistant(turn)]}, continue_final_message=setting)
+    assert (seen(prompt), prompt.answer) == (f"<s>u:Q</s>a:{shown}", answer)
+    assert prompt.content == [user("Q"), *[assistant(turn)] * bool(shown)]
+
+
+def test_thinking_that_both_the_template_and_the_row_open_is_opened_once(first):
+    info = model_info()
+    info.tokenizer.chat_template = CHAT_TEMPLATE.replace("a:{% endif", "a:<think>\n{% endif")
+    assert seen(first({"prompt": [user("Q"), assistant("<think>")]}, info=info)) == "<s>u:Q</s>a:<think>"

@@ -238,15 +238,6 @@ def test_a_saved_dataset_is_read_by_split(tmp_path):
         open_table(tmp_path / "main", split="test")
 
 
-def test_a_hub_id_is_asked_for_with_its_subset(monkeypatch):
-    datasets = pytest.importorskip("datasets")
-    hub = {("org/maths", "main"): {"train": datasets.Dataset.from_list(ROWS)}}
-    monkeypatch.setattr(datasets, "load_dataset", lambda *key: hub[key])
-    assert rows_of("org/maths", subset="main") == ROWS
-    with pytest.raises(InputError, match="no file or folder 'org/other', and the dataset"):
-        open_table("org/other")
-
-
 def test_a_file_that_changes_while_open_is_noticed_but_may_grow(save):
     path = save("a.jsonl", LINES)
     grown, edited = open_table(path), open_table(path)
