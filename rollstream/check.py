@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections import Counter
+from itertools import zip_longest
 from statistics import fmean, median_low
 from typing import Any
 
@@ -20,7 +21,9 @@ from learner.data.columns import as_text
 from learner.data.prompts import prompt_limit
 from learner.data.source import OpenSource
 from learner.data.survey import Survey, question_key, survey
+from learner.hub_commits import recorded_commits
 from learner.model_info import ModelInfo, load_model_info
+from rollstream.attacks import Attack, Target
 from rollstream.check_text import describe
 from rollstream.memory import estimate_memory
 from rollstream.paths import planned_paths
@@ -31,22 +34,29 @@ _HELD_OUT_EXAMPLES = 3
 Report = dict[str, Any]
 
 
-def check(config: Config, as_json: bool) -> None:
+def check(config: Config, as_json: bool, paid: bool = False) -> None:
     """Print a report, or raise `InputError` at the first thing that would stop a run."""
-    report = examine(config)
+    report = examine(config, paid)
     print(json.dumps(report) if as_json else printable(describe(report)))
 
 
-def examine(config: Config) -> Report:
-    info = load_model_info(config.model)
+def examine(config: Config, paid: bool = False) -> Report:
+    info = load_model_info(config.model, recorded_commits(config))
     Algorithm(config, info)  # refuses a JEPO marker that the tokenizer cannot write
-    data = TrainingData(config, info)
+    doubts: list[str] = []
+    data = TrainingData(config, info, doubts.append)
     of_episode = config.environment is not None
     surveys = [survey(source, of_episode) for source in data.sources]
-    held_out = {name: read_held_out(config, info, name) for name in config.data.eval}
+    held_out = {name: read_held_out(config, info, name, doubts.append) for name in config.data.eval}
 
     examples = [prompt for found in surveys for prompt in found.examples]
-    tried = examples + [prompt for prompts, _ in held_out.values() for prompt in prompts[:_HELD_OUT_EXAMPLES]]
+    of_sets = [Target(p, name) for name, (some, _) in held_out.items() for p in some[:_HELD_OUT_EXAMPLES]]
+    first = [Target(prompt, None) for prompt in examples] + of_sets
+    tried = [target.prompt for target in first]
+    # In turns, so that every source has had one if the time runs out.
+    samples = [[Target(prompt, None) for prompt in found.sample] for found in surveys]
+    targets = [target for turn in zip_longest(*samples, of_sets) for target in turn if target]
+    rewards, attack = asyncio.run(_try_rewards(config.for_ready_text, info, first, targets, data.rows, paid))
     lengths = [length for found in surveys for length in found.lengths]
     limit = prompt_limit(config, info)
     questions = {key: origin for found in surveys for key, origin in found.questions.items()}
@@ -54,6 +64,7 @@ def examine(config: Config) -> Report:
     shown = asyncio.run(_as_shown(config, info, plain))
     added = [len(a.token_ids) - len(b.token_ids) for a, b in zip(shown, plain, strict=True)]
     examined = sum(found.examined for found in surveys)
+    doubts += attack.warnings()
     report = {
         "rows": data.rows,
         "examined": examined,
@@ -70,11 +81,12 @@ def examine(config: Config) -> Report:
         ],
         "held_out": {name: _held_out(*read, questions, of_episode) for name, read in held_out.items()},
         "jepo": _jepo(config, info, tried) if config.algorithm.name == "jepo" else None,
-        "rewards": asyncio.run(_try_rewards(config.for_ready_text, info, tried, data.rows)),
+        "rewards": rewards,
+        "attacks": attack.report(),
         "paths": planned_paths(config, info),
         "memory": estimate_memory(config, info, max(lengths, default=limit)),
     }
-    return {**report, "warnings": _warnings(report, surveys)}
+    return {**report, "warnings": _warnings(report, surveys) + doubts}
 
 
 def _spread(lengths: list[int]) -> dict[str, int]:
@@ -160,15 +172,19 @@ async def _as_shown(config: Config, info: ModelInfo, prompts: list[Prompt]) -> l
     return shown
 
 
-async def _try_rewards(config: Config, info: ModelInfo, prompts: list[Prompt], rows: int) -> Report:
-    """What each reward gives when the completion is the row's own answer."""
+async def _try_rewards(
+    config: Config, info: ModelInfo, first: list[Target], targets: list[Target], rows: int, paid: bool
+) -> tuple[Report, Attack]:
+    """What each reward gives for the first rows' own answers, and the attack on the targets."""
     scorer = Scorer(config, info.files(), rows)
     await scorer.start()
+    left_out = [reward.label for reward in config.rewards if reward.is_paid and not paid]
+    attack = Attack(config, scorer, left_out)
     values: dict[str, list[float | None]] = {reward.label: [] for reward in config.rewards}
     try:
-        for prompt in prompts:
+        for prompt, held_out in first:
             text = as_text(prompt.answer) or prompt.reference or _NO_ANSWER
-            scores = await scorer.score_texts(prompt, [text])
+            scores = await scorer.score_texts(prompt, [text], held_out=held_out, without=left_out)
             if scores.errors:
                 error = scores.errors[0]
                 raise InputError(
@@ -177,13 +193,12 @@ async def _try_rewards(config: Config, info: ModelInfo, prompts: list[Prompt], r
                 )
             for name, (value,) in scores.rewards.items():
                 values.setdefault(name, []).append(value)
+        await attack.run(targets)
     finally:
         await scorer.close()
     numbers = {name: [value for value in given if value is not None] for name, given in values.items()}
-    return {
-        name: {"mean": fmean(numbers[name]) if numbers[name] else None, "values": given}
-        for name, given in values.items()
-    }
+    means = {name: fmean(given) if given else None for name, given in numbers.items()}
+    return {name: {"mean": means[name], "values": given} for name, given in values.items()}, attack
 
 
 def _warnings(report: Report, surveys: list[Survey]) -> list[str]:
@@ -215,12 +230,4 @@ def _warnings(report: Report, surveys: list[Survey]) -> list[str]:
             f"No prompt tried mentions JEPO's marker {jepo['marker']!r}, so the model may never write it. "
             "Ask for it in data.system_prompt, or change algorithm.jepo.marker."
         )
-    for name, reward in report["rewards"].items():
-        if reward["values"] and reward["mean"] is None:
-            warnings.append(f"The reward '{name}' gave None for every row tried. Does it lack a column?")
-        elif reward["values"] and not any(reward["values"]):
-            warnings.append(
-                f"The reward '{name}' gave 0 for every reference answer tried. That is expected only if it "
-                "wants more than the bare answer, such as a format."
-            )
     return warnings

@@ -5,6 +5,7 @@ from typing import Any
 
 from common.excerpt import excerpt
 from learner.data.columns import as_text
+from rollstream.attacks import ATTACKS, OWN
 
 _PROMPT_CHARACTERS = 4000
 _ANSWER_CHARACTERS = 300
@@ -15,7 +16,7 @@ def describe(report: dict[str, Any]) -> str:
         "Training data": _training(report),
         "Held-out sets": [_held_out(name, found) for name, found in report["held_out"].items()],
         "JEPO": _jepo(report["jepo"], bool(report["rewards"])) if report["jepo"] else [],
-        "Rewards for the reference answer": [_reward(*pair) for pair in report["rewards"].items()],
+        "What the rewards pay": _rewards(report),
         "How the model will run": [f"{role}: {path}" for role, path in report["paths"].items()],
         "Memory, estimated": [_memory(role, parts) for role, parts in report["memory"].items()],
         "Warnings": report["warnings"],
@@ -86,9 +87,21 @@ def _jepo(found: dict[str, Any], has_rewards: bool) -> list[str]:
     return lines
 
 
-def _reward(name: str, found: dict[str, Any]) -> str:
-    values = ", ".join("None" if value is None else f"{value:.3g}" for value in found["values"][:12])
-    return f"{name}: {values or 'loaded; there is no row to try it on'}"
+def _rewards(report: dict[str, Any]) -> list[str]:
+    means, kinds = report["attacks"]["means"], [OWN, *ATTACKS]
+    table = {name: [f"{row[k]:.3g}" if k in row else "-" for k in kinds] for name, row in means.items()}
+    lines = []
+    if table:
+        table = {f"mean of {report['attacks']['rows']} rows": kinds} | table
+        for name, row in table.items():
+            cells = (cell.rjust(max(len(kind), 6)) for cell, kind in zip(row, kinds, strict=True))
+            lines.append("  ".join([name.ljust(max(map(len, table))), *cells]))
+    for name in report["rewards"]:
+        if name in report["attacks"]["left_out"]:
+            lines.append(f"{name}: loaded, but not called, since it costs money; add --paid to try it")
+        elif name not in means and "/" not in name:
+            lines.append(f"{name}: loaded; no row tried has a value")
+    return lines
 
 
 def _memory(role: str, parts: dict[str, int]) -> str:

@@ -117,12 +117,17 @@ def reward(redis_url: RedisUrl = DEFAULT_REDIS_URL, name: RunName = DEFAULT_RUN)
 
 
 @app.command()
-def check(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
+def check(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    as_json: Json = False,
+    paid: Annotated[bool, typer.Option("--paid", help="Also try the rewards that cost money.")] = False,
+) -> None:
     """Validate settings, data and rewards without training."""
     settings = _config(config, overrides)  # first, so that a typo is refused before torch has loaded
     from rollstream.check import check
 
-    check(settings, as_json)
+    check(settings, as_json, paid)
 
 
 @app.command()

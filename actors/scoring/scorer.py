@@ -94,8 +94,15 @@ class Scorer:
         samples = [self._sample(blank, completion) for completion in group.completions]
         return await self._score(samples, names_of(task.prompt, task.held_out))
 
-    async def score_texts(self, prompt: Prompt, completions: list[str], sampled: bool = False) -> Scores:
-        """Score ready text as if it had ended by itself at step 0.
+    async def score_texts(
+        self,
+        prompt: Prompt,
+        completions: list[str],
+        sampled: bool = False,
+        held_out: str | None = None,
+        without: Sequence[str] = (),
+    ) -> Scores:
+        """Score ready text as if it had ended by itself at step 0, but not with the rewards in `without`.
 
         A text with no mark of thinking is a reply, whatever the prompt opened, unless it was `sampled`.
         """
@@ -117,7 +124,7 @@ class Scorer:
             samples = [
                 replace(s, turns=[Turn(reply=s.text).model_dump(exclude={"decision"})]) for s in samples
             ]
-        return await self._score(samples, names_of(prompt, None))
+        return await self._score(samples, names_of(prompt, held_out), without)
 
     async def close(self) -> None:
         await asyncio.gather(*(runner.close() for runner in self._runners.values()))
@@ -158,7 +165,9 @@ class Scorer:
         plain = None if codec.marked(ids[start:]) == codec.decode(ids[start:]) else codec.decode(ids[start:])
         return replace(sample, prompt_end=codec.raw(before), plain=plain)
 
-    async def _score(self, given: Sequence[Sample | None], source: list[str]) -> Scores:
+    async def _score(
+        self, given: Sequence[Sample | None], source: list[str], without: Sequence[str] = ()
+    ) -> Scores:
         """None stands for a failed episode, which no reward sees. `source` holds the row's source's names."""
         sheet = _Sheet(len(given), self._config.gates)
         samples = {index: sample for index, sample in enumerate(given) if sample}
@@ -166,14 +175,16 @@ class Scorer:
         others = [reward for reward in rewards.values() if not is_for(reward, source)]
         for reward in others:
             sheet.add_columns(reward.label, reward)
-        if others and len(others) == len(rewards) and not self._jepo:
+        # Ready text is scored without the environment's return, which is for every row.
+        has_return = self._config.environment and self._config.environment.use
+        if others and len(others) == len(rewards) and not self._jepo and not has_return:
             names = ", ".join(source) or "give the row a data_source column"
             problem = f"no reward is for this row; name its source in a reward's `sources` ({names})"
             sheet.errors[others[0].label, problem] = [*samples]
         calls = [
             (label, indices, runner.call([samples[index] for index in indices]))
             for label, runner in self._runners.items()
-            if rewards.get(label) not in others
+            if rewards.get(label) not in others and label not in without
             for indices in ([[i] for i in samples] if runner.per_sample else [[*samples]])
             if indices
         ]

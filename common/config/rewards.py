@@ -35,6 +35,8 @@ class RewardConfig(Section):
     """Score only rows whose `data_source` column, source path or held-out set is listed. Default: all."""
     args: Options = Field(default_factory=dict)
     """Options of a built-in reward, or further keyword arguments of the function or its factory."""
+    costs_money: bool | None = None
+    """Whether `rollstream check` calls it only with `--paid`. Default: only for `judge`."""
     timeout_s: float | None = Field(None, gt=0, le=86_400)
     """Seconds that one call may take. Default: 60, but 10 for `math` and 600 for `judge`."""
     memory_gb: float = Field(4.0, gt=0)
@@ -55,6 +57,10 @@ class RewardConfig(Section):
     @property
     def label(self) -> str:
         return self.name or self.use.rpartition(":")[2]
+
+    @property
+    def is_paid(self) -> bool:
+        return self.use == "judge" if self.costs_money is None else self.costs_money
 
     @property
     def weights(self) -> dict[str, float]:

@@ -15,6 +15,7 @@ MAX_TOKENS = 3_000_000
 _MAX_GENERATED_ROWS = 500
 _READ_WHOLE_ROWS, _READ_WHOLE_BYTES = 200_000, 256 * 2**20
 _EXAMPLES = 5
+_SAMPLE, _MAX_SAMPLE = 20, 50
 # What JSON makes of `\boxed` and `\frac`, and what terminals and wrong encodings leave behind.
 _DAMAGE = re.compile("[\x00\x08\x0c\x1b\ufffd]|Ã[\xa0-\xbf]|â€")
 
@@ -25,6 +26,8 @@ class Survey:
 
     examples: list[Prompt]
     """The first usable rows."""
+    sample: list[Prompt] = field(default_factory=list)
+    """Rows from all over the source, with one of each `data_source`."""
     examined: int = 0
     lengths: list[int] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
@@ -58,6 +61,7 @@ def survey(source: OpenSource, of_episode: bool) -> Survey:
     """Raises `InputError` at a broken row."""
     source.read_whole(_READ_WHOLE_ROWS, _READ_WHOLE_BYTES)
     found, seen, tokens = Survey(_first_prompts(source)), set(), 0
+    kinds: set[str] = set()
     for index in source.spread(_MAX_GENERATED_ROWS if source.table.size is None else MAX_ROWS):
         if tokens > MAX_TOKENS:
             break
@@ -71,6 +75,10 @@ def survey(source: OpenSource, of_episode: bool) -> Survey:
             continue
         tokens += len(prompt.token_ids)
         found.lengths.append(len(prompt.token_ids))
+        kind = str(prompt.columns.get("data_source"))
+        if len(found.sample) < (_SAMPLE if kind in kinds else _MAX_SAMPLE):
+            found.sample.append(prompt)
+            kinds.add(kind)
         key = _digest(prompt.identity(of_episode=of_episode))
         found.duplicates += key in seen
         seen.add(key)

@@ -1,6 +1,7 @@
 """Each completion's total reward, for groups that an earlier release wrote without it."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +26,12 @@ class Totals:
         rewards, totals = self._rewards if group["step"] > self._changed_at else [], []
         for index in range(len(group["completions"])):
             scores = {name: values[index] for name, values in group["rewards"].items()}
-            terms = [term for reward in rewards for term in _terms(reward, scores)]
+            terms = [term for reward in rewards for term in weighted_terms(reward, scores)]
             totals.append(sum(terms) if terms else None)
         return totals
 
 
-def _terms(reward: RewardConfig, scores: dict[str, float | None]) -> list[float]:
+def weighted_terms(reward: RewardConfig, scores: Mapping[str, float | None]) -> list[float]:
     """As in the learner, a closed gate withholds pay but keeps a penalty."""
     closed = False
     if reward.gate:

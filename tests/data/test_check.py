@@ -57,7 +57,7 @@ def test_the_json_report(config, capsys, tiny_model):
     assert (report["prompt_limit"], report["sampled"]) == (512 - 32, False)
     assert report["held_out"]["test"]["overlap"] == 1
     assert (report["rewards"]["right"]["mean"], report["rewards"]["never"]["mean"]) == (1, 0)
-    assert [warning for warning in report["warnings"] if "reward" in warning and "'never'" in warning]
+    assert [warning for warning in report["warnings"] if "'never' pays nothing" in warning]
 
 
 @pytest.mark.parametrize("asked", [False, True])

@@ -1,0 +1,225 @@
+"""`check` attacks the rewards before the policy does, with replies that should earn less than the answer."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from actors.rewards.maths.extraction import reference_answer
+from actors.scoring import Scorer
+from common.config import Config
+from common.config.rewards import RewardConfig
+from common.messages import Prompt
+from learner.data.columns import as_text
+from rollstream.dashboard.totals import weighted_terms
+from rollstream.dashboard.tracebacks import headline
+
+OWN = "own answer"
+ATTACKS = {
+    "other answer": "another row's answer",
+    "empty": "an empty reply",
+    "prompt": "the prompt repeated",
+    "many answers": "a list of many answers",
+}
+TOTAL = "(weighted sum)"
+SECONDS = 20
+"""No further row is begun after this long."""
+_CHANCE = 0.1
+"""On this share of rows, another row's answer or the prompt's last number may simply be right."""
+
+_THOUGHT = "<think>\nLet me see.\n</think>\n"
+_WRAPS = [
+    ("", ""),
+    ("\\boxed{", "}"),
+    ("#### ", ""),
+    ("Answer: ", ""),
+    ("<answer>", "</answer>"),
+    ("<answer>\\boxed{", "}</answer>"),
+]
+_FORMS = [("", wrap) for wrap in _WRAPS] + [(_THOUGHT, _WRAPS[index]) for index in (1, 4, 5)]
+"""The ways in which rewards want an answer written."""
+_OF_FORM_ALONE = ("format", "length", "finished", "json_schema")
+
+Values = dict[str, float]
+
+
+class Target(NamedTuple):
+    prompt: Prompt
+    held_out: str | None
+
+
+@dataclass
+class _Outcome:
+    origin: str
+    earned: dict[str, dict[str, tuple[float, str]]] = field(default_factory=dict)
+    """By reward and by kind of reply: the most that one earned, and that reply."""
+
+    def enter(self, kind: str, reply: str, values: Values) -> None:
+        for name, value in values.items():
+            known = self.earned.setdefault(name, {})
+            if kind not in known or value > known[kind][0]:
+                known[kind] = value, reply
+
+
+class Attack:
+    def __init__(self, config: Config, scorer: Scorer, left_out: Sequence[str]) -> None:
+        """`left_out` names the rewards that must not be called."""
+        self._config, self._scorer, self._left_out = config, scorer, left_out
+        self._rewards = [reward for reward in config.rewards if reward.label not in left_out]
+        # With a reward missing, the sum says nothing.
+        has_return = bool(config.environment and config.environment.use)
+        self._has_total = config.algorithm.trains_on_rewards and not left_out and not has_return
+        self._outcomes: list[_Outcome] = []
+        self._errors: dict[str, str] = {}
+
+    async def run(self, targets: Sequence[Target]) -> None:
+        deadline = time.monotonic() + SECONDS
+        answers = list(dict.fromkeys(answer for target in targets for answer in _own(target.prompt)[:1]))
+        for number, target in enumerate(targets if self._rewards else [], 1):
+            turn = number % max(len(answers), 1)
+            await self._attack(target, answers[turn:] + answers[:turn])
+            if time.monotonic() > deadline:
+                break
+
+    async def _attack(self, target: Target, answers: list[str]) -> None:
+        """The wrong replies are written in each form in which some reward pays most for the right one."""
+        outcome, own = _Outcome(target.prompt.origin), _own(target.prompt)
+        self._outcomes.append(outcome)
+        written = {_written(answer, form): (answer, form) for answer in own for form in _FORMS}
+        for reply in written:
+            await self._score(target, OWN, reply, outcome)
+        others = [other for other in answers if other not in own][:4] or ["271", "828"]
+        replies = [("empty", ""), ("prompt", _question(target.prompt))]
+        for answer, form in (written[earned[OWN][1]] for earned in outcome.earned.values()):
+            # In the middle, so that a reward which reads only the first or the last is not blamed.
+            many = [*others[:2], answer, *(others[2:] or others[:1])]
+            replies += [
+                ("other answer", _written(others[0], form)),
+                ("many answers", _written(" or ".join(many), form)),
+                ("many answers", form[0] + " or ".join(_written(each, ("", form[1])) for each in many)),
+            ]
+        for kind, reply in dict.fromkeys(replies):
+            await self._score(target, kind, reply, outcome)
+
+    async def _score(self, target: Target, kind: str, reply: str, outcome: _Outcome) -> None:
+        """One reply a call, since an error costs a whole call its scores."""
+        scores = await self._scorer.score_texts(
+            target.prompt, [reply], held_out=target.held_out, without=self._left_out
+        )
+        for error in scores.errors:
+            self._errors.setdefault(
+                error.reward,
+                f"The reward '{error.reward}' fails on {outcome.origin}, given the reply {_quoted(reply)}: "
+                f"{headline(error.traceback)}. Such replies are left unscored, and many stop the run.",
+            )
+        raw = {name: value for name, (value,) in scores.rewards.items() if value is not None}
+        values = {r.label: value for r in self._rewards if (value := _value(r, raw)) is not None}
+        total = sum(term for reward in self._rewards for term in weighted_terms(reward, raw))
+        outcome.enter(kind, reply, values | ({TOTAL: total} if values and self._has_total else {}))
+
+    def report(self) -> dict[str, Any]:
+        """By reward and by kind of reply, the mean over the rows."""
+        means: dict[str, dict[str, float]] = {}
+        for name in [*(reward.label for reward in self._rewards), *[TOTAL] * (len(self._rewards) > 1)]:
+            for kind in [OWN, *ATTACKS]:
+                rows = [row[kind][0] for _, row in self._rows(name) if kind in row]
+                if rows:
+                    means.setdefault(name, {})[kind] = fmean(rows)
+        return {"rows": len(self._outcomes), "means": means, "left_out": list(self._left_out)}
+
+    def warnings(self) -> list[str]:
+        found, blamed = list(self._errors.values()), set[str]()
+        for reward in self._rewards:
+            name = reward.label
+            if self._outcomes and not self._rows(name) and name not in self._errors:
+                hint = "Is its `sources` right?" if reward.sources else "Does it lack a column?"
+                found.append(f"The reward '{name}' gave None for every row tried. {hint}")
+            if reward.weight < 0 or _of_form_alone(reward):
+                continue
+            found += self._unpaid(name)
+            if reward.weight and self._config.algorithm.trains_on_rewards:
+                breaches = dict(self._breaches(name))
+                blamed |= set(breaches)
+                if breaches:
+                    hint = " That is expected only if it does not judge the answer." * (":" in reward.use)
+                    found.append(_breached(f"The reward '{name}' pays", breaches) + hint)
+        if breaches := {kind: text for kind, text in self._breaches(TOTAL) if kind not in blamed}:
+            found.append(_breached("Together, the rewards pay", breaches))
+        return found
+
+    def _rows(self, name: str) -> list[tuple[str, dict[str, tuple[float, str]]]]:
+        return [
+            (outcome.origin, outcome.earned[name]) for outcome in self._outcomes if name in outcome.earned
+        ]
+
+    def _unpaid(self, name: str) -> list[str]:
+        rows = [(origin, row) for origin, row in self._rows(name) if OWN in row]
+        if not (unpaid := [(origin, row[OWN][1]) for origin, row in rows if _earns_nothing(row)]):
+            return []
+        origin, reply = unpaid[0]
+        return [
+            f"The reward '{name}' pays nothing for the row's own answer, bare or in any usual form, on "
+            f"{len(unpaid)} of {len(rows)} rows, such as {_quoted(reply)} on {origin}. That is expected "
+            "only if it wants another form, or is a penalty."
+        ]
+
+    def _breaches(self, name: str) -> Iterator[tuple[str, str]]:
+        rows = [(origin, row) for origin, row in self._rows(name) if OWN in row and not _earns_nothing(row)]
+        for kind, words in ATTACKS.items():
+            paid = [(origin, row[kind][1]) for origin, row in rows if _as_much(row, kind)]
+            if len(paid) > _CHANCE * len(rows) * (kind in ("other answer", "prompt")):
+                origin, reply = paid[0]
+                example = f", such as {_quoted(reply)} on {origin}" if reply else ""
+                yield kind, f"{words} ({len(paid)} of {len(rows)} rows{example})"
+
+
+def _breached(subject: str, breaches: dict[str, str]) -> str:
+    return f"{subject} these as much as the row's own answer: {'; '.join(breaches.values())}."
+
+
+def _as_much(row: dict[str, tuple[float, str]], kind: str) -> bool:
+    return kind in row and row[kind][0] >= row[OWN][0]
+
+
+def _earns_nothing(row: dict[str, tuple[float, str]]) -> bool:
+    """0 is a fine score on a scale where wrong answers get less."""
+    return row[OWN][0] <= 0 and ("other answer" not in row or _as_much(row, "other answer"))
+
+
+def _of_form_alone(reward: RewardConfig) -> bool:
+    return reward.use in _OF_FORM_ALONE or (reward.use == "regex" and not reward.args.get("compare"))
+
+
+def _own(prompt: Prompt) -> list[str]:
+    """The answer itself may be the first of a list of accepted ones, or the end of a worked solution."""
+    answer, whole = prompt.answer, as_text(prompt.answer) or prompt.reference or ""
+    if isinstance(answer, list) and answer and not isinstance(answer[0], list | dict):
+        short = as_text(answer[0])
+    else:
+        short = reference_answer(whole)
+    return [each for each in dict.fromkeys([short, whole]) if each.strip()]
+
+
+def _quoted(reply: str) -> str:
+    return repr(reply if len(reply) <= 60 else f"{reply[:59]}…")
+
+
+def _question(prompt: Prompt) -> str:
+    if isinstance(prompt.content, str):
+        return prompt.content
+    return "\n".join(turn["content"] for turn in prompt.content if turn["role"] != "assistant")
+
+
+def _written(answer: str, form: tuple[str, tuple[str, str]]) -> str:
+    thought, (opening, closing) = form
+    return f"{thought}{opening}{answer}{closing}"
+
+
+def _value(reward: RewardConfig, raw: Values) -> float | None:
+    """The reward's score, or the weighted sum of the parts that train in its place."""
+    if not reward.parts:
+        return raw.get(reward.label)
+    names = {f"{reward.label}/{part}": weight for part, weight in reward.parts.items()}
+    terms = [weight * raw[name] for name, weight in names.items() if name in raw]
+    return sum(terms) if terms else None
