@@ -8,6 +8,7 @@ import torch
 from actors.engines.transformers_model import why_merged
 from actors.engines.vllm import support
 from common.config import Config
+from common.models.adapters import adapter_weights
 from common.models.layers import why_not_packable
 from learner.model_info import ModelInfo
 from learner.policy.loading import add_adapter, load_model
@@ -26,19 +27,21 @@ def _generator(config: Config, info: ModelInfo, model: Any) -> str:
     engine, has_vllm = config.generator.engine, importlib.util.find_spec("vllm") is not None
     if engine == "vllm" and not has_vllm:
         return "vLLM, which is not installed here, so its path is unknown."
-    instead = ""
+    instead, shapes = "", {name: weight.shape for name, weight in adapter_weights(model).items()}
     if engine != "transformers" and has_vllm:
         try:
-            return support.planned_path(config, info.config)
+            path, merged = support.planned_path(config, info.config, shapes)
+            return path + _adapter(merged) if shapes else path
         except support.UnsupportedModel as error:
             if engine == "vllm":
                 raise
             instead = f"{error.reason}, so "
-    adapter = ""
-    if config.model.lora:
-        merged = why_merged(model)
-        adapter = f" The adapter is merged, because {merged}." if merged else " The adapter runs unmerged."
-    return f"{instead}the transformers engine, on {_path(why_not_packable(model))}{adapter}"
+    path = f"{instead}the transformers engine, on {_path(why_not_packable(model))}"
+    return path + _adapter(why_merged(model)) if shapes else path
+
+
+def _adapter(why_merged: str | None) -> str:
+    return f" The adapter is merged, because {why_merged}." if why_merged else " The adapter runs unmerged."
 
 
 def _path(reason: str | None) -> str:

@@ -141,7 +141,11 @@ def _saved_config(adapter: str, revision: str | None) -> Any:
 
 def _load_saved(wrapper: Any, adapter: str, revision: str | None) -> None:
     """peft alone would only warn of tensors that do not fit, and train on from the bare model."""
-    report = wrapper.load_adapter(adapter, NAME, is_trainable=True, torch_device="cpu", revision=revision)
+    # An adapter may have been made on the whole of a multimodal checkpoint, of which this is the text part.
+    is_text_part = not any(".language_model." in name for name, _ in wrapper.named_modules())
+    names = {r"^model\.language_model\.": "model."} if is_text_part else None
+    options = {"is_trainable": True, "torch_device": "cpu", "revision": revision, "key_mapping": names}
+    report = wrapper.load_adapter(adapter, NAME, **options)
     if odd := [*report.missing_keys, *report.unexpected_keys]:
         raise ValueError(f"'{adapter}' does not fit model.name: {len(odd)} tensors differ, such as {odd[0]}")
 
@@ -150,6 +154,7 @@ def _attach(model: Any, config: Any) -> Any:
     import peft
 
     head = model.get_output_embeddings()
+    config.base_model_name_or_path = None  # or peft warns that a generator's folder has another name
     wrapper = peft.get_peft_model(model, config).eval()
     for name, layer in adapted_layers(model).items():
         if is_on_parameter(layer):

@@ -19,6 +19,7 @@ class Family(NamedTuple):
     """What its config needs beside the common shape. With `outer`, this is the text config."""
     outer: dict | None = None
     """For a multimodal checkpoint: the rest of its config."""
+    on_vllm: bool = True
 
 
 ALTERNATING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
@@ -34,8 +35,8 @@ ROUTED = {
 }
 DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention"],
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 2,
 }
@@ -67,14 +68,17 @@ FAMILIES = {
     "mixtral": Family("Mixtral", "experts", "fast", "fast", LOCAL_EXPERTS),
     "qwen3_moe": Family("Qwen3 MoE", "experts", "fast", "fast", EXPERTS),
     "glm4_moe": Family("GLM-4.5", "experts", "fast", "fast", ROUTED),
-    "gpt_oss": Family("gpt-oss", "experts, attention sinks", "plain", "fast", ALTERNATING | LOCAL_EXPERTS),
+    "gpt_oss": Family("gpt-oss", "experts, attention sinks", "plain", "fast", ALTERNATING | LOCAL_EXPERTS,
+                      on_vllm=False),
     "deepseek_v3": Family("DeepSeek-V3", "experts, latent attention", "fast", "fast", ROUTED | {
-        "num_key_value_heads": 2, "head_dim": None, "kv_lora_rank": 32, "q_lora_rank": 32,
-        "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}),
+        "num_key_value_heads": 2, "head_dim": None, "kv_lora_rank": 512, "q_lora_rank": 32,
+        "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64, "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid"}),
     "qwen3_5_text": Family("Qwen3.5", "linear attention", "plain", "plain", QWEN3_5),
     "qwen3_next": Family("Qwen3-Next", "linear attention, experts", "plain", "plain",
                          DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 32}),
-    "lfm2": Family("LFM2", "convolutions", "plain", "plain", {"layer_types": ["conv", "full_attention"]}),
+    "lfm2": Family("LFM2", "convolutions", "plain", "plain", {
+        "layer_types": ["conv", "full_attention"], "conv_dim": 64, "block_dim": 64}),
     "granitemoehybrid": Family("Granite 4", "Mamba, experts", "plain", "plain", MAMBA | LOCAL_EXPERTS | {
         "layer_types": ["mamba", "attention"], "shared_intermediate_size": 64}),
     "gemma3": Family("Gemma 3 with images", "multimodal", "fast", "fast", ALTERNATING, {

@@ -10,6 +10,7 @@ from learner.policy import Policy
 from learner.rows import Row
 
 LORA = {"rank": 4, "alpha": 12}
+ON_EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 KL = {"kl_weight": 0.1}
 
 

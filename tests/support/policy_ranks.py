@@ -7,12 +7,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from tests.support.policies import KL, LORA, make_policy, mixed_rows, weighted_loss
+from tests.support.policies import KL, LORA, ON_EXPERTS, make_policy, mixed_rows, weighted_loss
 
-EVERYTHING = {
-    "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
-    "modules_to_save": ["lm_head"],
-}
 CASES = {
     "llama": ("llama", {}),
     "lora": ("gemma3_text", {"lora": LORA, "gradient_checkpointing": True}),
@@ -22,7 +18,7 @@ CASES = {
     "bfloat16": ("llama", {"dtype": "bfloat16", "gradient_checkpointing": True}),
     "bfloat16-lora": ("llama", {"dtype": "bfloat16", "lora": LORA}),
     "multimodal": ("gemma3", {}),
-    "hybrid-lora": ("qwen3_next", {"lora": LORA | EVERYTHING}),
+    "hybrid-lora": ("qwen3_next", {"lora": LORA | ON_EXPERTS | {"modules_to_save": ["lm_head"]}}),
 }
 
 

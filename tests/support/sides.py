@@ -56,7 +56,7 @@ class Sides:
 
     def swap(self):
         """Give the engine the policy's present weights."""
-        self._write_weights()
+        self.write_weights()
         self.version += 1
         self.run(self.engine.swap(self.version))
 
@@ -83,9 +83,9 @@ class Sides:
         if settings.adapter_config:
             (self.folder / ADAPTER_FOLDER).mkdir()
             (self.folder / ADAPTER_FOLDER / ADAPTER_CONFIG).write_bytes(settings.adapter_config)
-        self._write_weights()
+        self.write_weights()
 
-    def _write_weights(self):
+    def write_weights(self):
         published = PublishedWeights("test", self.version, self.policy.sampler_tensors(frozen=True))
         self._file = self._file or WeightsFile(self.folder / WEIGHTS_FILE, published.specs)
         for target, values in zip(self._file.arrays, published.pin()[1], strict=True):

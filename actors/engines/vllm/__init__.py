@@ -1,4 +1,5 @@
 """The vLLM engine. Start reading at `engine.py`.
 
-`worker.py` and `lora_layers.py` run inside vLLM's processes. The other modules import vLLM only when called.
+`worker.py`, `lora_layers.py` and `cpu_fixes.py` run inside vLLM's processes.
+The other modules import vLLM only when called.
 """

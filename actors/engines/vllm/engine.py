@@ -43,11 +43,7 @@ async def _start(start: EngineStart, device: str, weights: Weights) -> Engine:
     process = VllmProcess(device, arguments | weights.arguments)
     try:
         await process.launch()
-        if isinstance(weights, Adapter):
-            try:
-                await weights.load(process.llm)
-            except Exception as error:  # a worker's errors arrive without their type
-                raise RunError(f"cannot load the adapter: {error}") from error
+        await weights.begin(process.llm)
         await process.llm.update_weight_version(str(start.version))
         return VllmEngine(start, process, weights)
     except BaseException:

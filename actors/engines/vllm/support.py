@@ -2,7 +2,7 @@
 
 import importlib.util
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from common.attention_shape import attention_layers
@@ -11,6 +11,9 @@ from common.errors import InputError
 
 from ..interface import EngineStart
 from .installation import import_vllm
+
+Shapes = Mapping[str, Sequence[int]]
+"""Of an adapter's tensors, by name."""
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """The sizes of vLLM's adapter buffers."""
@@ -31,13 +34,15 @@ class UnsupportedModel(InputError):
         self.reason = reason
 
 
-def planned_path(config: Config, model_config: Any) -> str:
-    """One sentence on how vLLM will run this model. Raises `UnsupportedModel` if it cannot."""
+def planned_path(config: Config, model_config: Any, adapter: Shapes) -> tuple[str, str | None]:
+    """How vLLM will run this model, and why it will merge the adapter, if it will."""
     check_model(model_config, config.model.dtype)
+    merged = reason_to_merge(model_config, adapter) if adapter else None
+    if model_config.model_type == "gpt_oss" and (merged or not adapter):  # as its start would find out
+        raise UnsupportedModel("vLLM cannot replace the experts of gpt-oss while it runs")
     own = _has_own_implementation(model_config) and config.generator.vllm.get("model_impl") != "transformers"
     way = "its own implementation" if own else "its transformers backend"
-    sentence = f"vLLM runs {_architecture(model_config)} with {way}"
-    return f"{sentence}."
+    return f"vLLM runs {_architecture(model_config)} with {way}.", merged
 
 
 def read_config(start: EngineStart) -> Any:
@@ -48,10 +53,13 @@ def read_config(start: EngineStart) -> Any:
 
 def check_model(model_config: Any, dtype: str) -> str:
     """Raises `UnsupportedModel` unless vLLM can run the model here. Returns the device type."""
-    if hasattr(model_config, "vision_config") and not importlib.util.find_spec("torchvision"):
+    has_torchvision = importlib.util.find_spec("torchvision") is not None
+    if hasattr(model_config, "vision_config") and not has_torchvision:
         raise UnsupportedModel("vLLM needs torchvision for a model with a vision tower, even to sample text")
     if not (device := import_vllm()):
         raise UnsupportedModel("this build of vLLM finds no device (for a CPU, run `make vllm-cpu`)")
+    if not has_torchvision and model_config.model_type.startswith("qwen3_5"):
+        raise UnsupportedModel("vLLM's code for Qwen3.5 needs torchvision")
     if not _registered(model_config) and not _fits_backend(model_config):
         raise UnsupportedModel(f"vLLM does not have the architecture {_architecture(model_config)}")
     if device == "cpu" and (limit := _cpu_limit(model_config, dtype)):
@@ -59,21 +67,29 @@ def check_model(model_config: Any, dtype: str) -> str:
     return device
 
 
-def reason_to_merge(model_config: Any, modules: Iterable[str], rank: int) -> str | None:
-    """Why vLLM cannot serve an adapter on these modules beside the base weights, if it cannot."""
+def reason_to_merge(model_config: Any, shapes: Shapes) -> str | None:
+    """Why vLLM cannot serve an adapter with these tensors beside the base weights, if it cannot."""
     from vllm.model_executor.models.interfaces import supports_lora
 
-    names = " ".join(modules)
+    names = " ".join(shapes)
     for pattern, reason in _MERGED_MODULES.items():
         if re.search(pattern, names):
             return reason
-    if rank > LORA_RANKS[-1]:
+    if others := [name for name in shapes if not name.endswith(("lora_A.weight", "lora_B.weight"))]:
+        return f"{others[0]} is not part of a linear layer's adapter"
+    if import_vllm() == "cpu" and getattr(model_config.get_text_config(), "num_experts_per_tok", None):
+        return "vLLM's CPU build cannot run experts beside an adapter"
+    if largest_rank(shapes) > LORA_RANKS[-1]:
         return f"vLLM takes ranks up to {LORA_RANKS[-1]}"
     if _has_own_implementation(model_config) and not supports_lora(
         _registered(model_config).load_model_cls()
     ):
         return f"vLLM has no LoRA for {_architecture(model_config)}"
     return None
+
+
+def largest_rank(shapes: Shapes) -> int:
+    return max(shape[0] for name, shape in shapes.items() if name.endswith("lora_A.weight"))
 
 
 def _architecture(model_config: Any) -> str:

@@ -1,16 +1,16 @@
 """The three ways in which a version reaches vLLM: as a whole model, as an adapter, or merged."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import structlog
 from safetensors import safe_open
 
-from ..interface import WEIGHTS_FILE, EngineStart
-from .support import LORA_RANKS, read_config, reason_to_merge
+from common.errors import RunError
+from common.weights.format import ADAPTER_FILE, ADAPTER_FOLDER
 
-_LORA_SUFFIXES = (".lora_A.weight", ".lora_B.weight")
+from ..interface import WEIGHTS_FILE, EngineStart
+from .support import LORA_RANKS, UnsupportedModel, largest_rank, read_config, reason_to_merge
 
 
 def tensor_shapes(path: Path) -> dict[str, tuple[int, ...]]:
@@ -38,6 +38,12 @@ class Weights:
         if changed := tensor_shapes(self._rewritten_file).items() ^ self._shapes.items():
             raise ValueError(f"the tensor {min(changed)[0]} is missing, new or of another shape")
 
+    async def begin(self, llm: Any) -> None:
+        """Prove that a swap replaces every weight. vLLM keeps the old value of one that it cannot reload."""
+        by_worker = await llm.collective_rpc("try_rollstream_weights", args=(str(self.model_file),))
+        if missed := [name for names in by_worker for name in names]:
+            raise UnsupportedModel(f"vLLM cannot replace {min(missed)} while it runs")
+
     async def load(self, llm: Any) -> None:
         """Put the prepared version into vLLM, which is not sampling."""
         await llm.collective_rpc("load_rollstream_weights", args=(str(self.model_file),))
@@ -49,7 +55,7 @@ class Adapter(Weights):
     Every version has the same LoRA id, so running requests go on with the new one.
     """
 
-    def __init__(self, start: EngineStart, modules: set[str], rank: int) -> None:
+    def __init__(self, start: EngineStart) -> None:
         from vllm.lora.request import LoRARequest
 
         super().__init__(start.folder / WEIGHTS_FILE, _adapter_file(start))
@@ -57,10 +63,16 @@ class Adapter(Weights):
         self.arguments = {
             "enable_lora": True,
             "max_loras": 1,
-            "max_lora_rank": min(size for size in LORA_RANKS if size >= rank),
+            "max_lora_rank": min(size for size in LORA_RANKS if size >= largest_rank(self._shapes)),
             # Other layers stay plain. Experts with a LoRA wrapper would get slower kernels.
-            "lora_target_modules": sorted({module.rpartition(".")[2] for module in modules}),
+            "lora_target_modules": sorted({name.split(".")[-3] for name in self._shapes}),
         }
+
+    async def begin(self, llm: Any) -> None:
+        try:
+            await self.load(llm)
+        except Exception as error:  # a worker's errors arrive without their type
+            raise RunError(f"cannot load the adapter: {error}") from error
 
     async def load(self, llm: Any) -> None:
         request = self.lora_request
@@ -97,16 +109,10 @@ class MergedAdapter(Weights):
 def choose_weights(start: EngineStart) -> Weights:
     if not (adapter := _adapter_file(start)).exists():
         return Weights(start.folder / WEIGHTS_FILE, start.folder / WEIGHTS_FILE)
-    names = tensor_shapes(adapter).keys()
-    if others := [name for name in names if not name.endswith(_LORA_SUFFIXES)]:
-        return MergedAdapter(start, f"{others[0]} is not part of a linear layer's adapter")
-    config = json.loads(adapter.with_name("adapter_config.json").read_bytes())
-    rank = max([config["r"], *(config.get("rank_pattern") or {}).values()])
-    modules = {name.rsplit(".", 2)[0] for name in names}
-    if reason := reason_to_merge(read_config(start), modules, rank):
+    if reason := reason_to_merge(read_config(start), tensor_shapes(adapter)):
         return MergedAdapter(start, reason)
-    return Adapter(start, modules, rank)
+    return Adapter(start)
 
 
 def _adapter_file(start: EngineStart) -> Path:
-    return start.folder / "adapter" / "adapter_model.safetensors"
+    return start.folder / ADAPTER_FOLDER / ADAPTER_FILE

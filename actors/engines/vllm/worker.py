@@ -1,6 +1,7 @@
 """The part of the engine that runs in vLLM's worker processes, which import it before the model is built."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from vllm.platforms import current_platform
 
 from common.allocator import keep_freed_memory
 
-from . import lora_layers
+from . import cpu_fixes, lora_layers
 from .arguments import LOAD_FORMAT
 from .harmless_warnings import silence_harmless_warnings
 
@@ -31,23 +32,23 @@ class FileLoader(DefaultModelLoader):  # type: ignore[misc]
         """The file is local."""
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Tensor]]:
-        return _in_order(load_file(self._file))
+        return _read(self._file, model, model_config)
 
 
 class WeightLoader:
     """vLLM mixes this into its worker class."""
 
     def load_rollstream_weights(self: Any, path: str) -> None:
-        weights = load_file(path)
-        model_config = self.vllm_config.model_config
-        text = model_config.hf_text_config
-        if any(getattr(config, "tie_word_embeddings", False) for config in (model_config.hf_config, text)):
-            # On a CPU a tied head keeps a packed copy, which stays as it was unless it is sent by name.
-            modules = self.get_model().named_modules()
-            for name, head in [(f"{n}.weight", m) for n, m in modules if isinstance(m, ParallelLMHead)]:
-                if name not in weights:
-                    weights[name] = _embedding(weights, (text.vocab_size, head.embedding_dim))
-        self.reload_weights(weights_iterator=_in_order(weights))
+        if current_platform.is_cpu():
+            cpu_fixes.forget_expert_kernels(self.get_model())
+        self.reload_weights(weights_iterator=_read(path, self.get_model(), self.vllm_config.model_config))
+
+    def try_rollstream_weights(self: Any, path: str) -> list[str]:
+        """Load the file again. Returns the parameters that this does not reach, and which are now ruined."""
+        for weight in _parameters(self.get_model()).values():
+            weight.data[(0,) * weight.ndim] = math.nan
+        self.load_rollstream_weights(path)
+        return [name for name, w in _parameters(self.get_model()).items() if w[(0,) * w.ndim].isnan()]
 
     def load_rollstream_adapter(self: Any, name: str, number: int, folder: str) -> dict[str, int]:
         """Replace the adapter. Returns how many of its tensors each linear layer has taken."""
@@ -62,8 +63,18 @@ class WeightLoader:
         return attached
 
 
-def _in_order(weights: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Sorted, a layer's tensors arrive together, and vLLM buffers one layer at a time."""
+def _parameters(model: Any) -> dict[str, Tensor]:
+    return {name: w for name, w in model.named_parameters() if w.numel() and w.is_floating_point()}
+
+
+def _read(path: str, model: Any, model_config: Any) -> Iterator[tuple[str, Tensor]]:
+    """Sorted, so that a layer's tensors arrive together: vLLM buffers one layer at a time."""
+    weights, text = load_file(path), model_config.hf_text_config
+    if any(getattr(config, "tie_word_embeddings", False) for config in (model_config.hf_config, text)):
+        # A tied head is sent by name too. Some of vLLM's models never tie it, and a CPU keeps a packed copy.
+        for name, module in model.named_modules():
+            if isinstance(module, ParallelLMHead) and f"{name}.weight" not in weights:
+                weights[f"{name}.weight"] = _embedding(weights, (text.vocab_size, module.embedding_dim))
     return ((name, weights[name]) for name in sorted(weights))
 
 
@@ -80,5 +91,6 @@ def _embedding(weights: dict[str, Any], shape: tuple[int, int]) -> Any:
 silence_harmless_warnings()
 if current_platform.is_cpu():
     keep_freed_memory()
+    cpu_fixes.install()
 register_model_loader(LOAD_FORMAT)(FileLoader)
 lora_layers.install()
