@@ -18,6 +18,8 @@ services:
     environment:
       CUDA_DEVICE_ORDER: PCI_BUS_ID
       CUDA_VISIBLE_DEVICES:
+      ROLLSTREAM_GPU_SHARE:
+      ROLLSTREAM_LOCAL_GENERATORS: ${GENERATORS:-1}  # for the memory plan
     deploy: *all-gpus
 
   generator:

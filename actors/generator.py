@@ -29,7 +29,8 @@ _UNBEGUN = Completion.unbegun()
 async def generate(member: Member) -> None:
     settings = member.settings
     member.status["wants_probe"] = True
-    await asyncio.to_thread(claim_gpus, int(settings.config.generator.vllm.get("tensor_parallel_size", 1)))
+    width = int(settings.config.generator.vllm.get("tensor_parallel_size", 1))
+    await asyncio.to_thread(claim_gpus, width, settings.gpu_split)
     with model_folder(settings.files) as folder:
         weights = HostCopy(member.connection, member.keys, settings, folder, member.leaving)
         try:

@@ -7,13 +7,14 @@ lock one file per GPU in a folder that they share. The kernel frees the locks of
 import fcntl
 import os
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 import structlog
 
 from common.errors import InputError
+from common.gpus import ROOM_ALONE, SHARE, GpuSplit, generator_blocks, given_share, query_gpus
 
 log = structlog.get_logger()
 
@@ -21,14 +22,12 @@ LOCKS = "ROLLSTREAM_GPU_LOCKS"
 """The shared folder. Without it, nothing is claimed."""
 LEARNER_GPUS = "ROLLSTREAM_LEARNER_GPUS"
 """How many of the visible GPUs, from the first on, are the learner's."""
-SHARE = "ROLLSTREAM_GPU_SHARE"
-"""The share of a GPU's memory that one engine takes."""
-
-SHARE_BESIDE_LEARNER = 0.3
-# The part of a GPU's memory that all engines on it may take together.
-ROOM_ALONE, _ROOM_BESIDE_LEARNER = 0.9, 0.6
+BESIDE_LEARNER = "ROLLSTREAM_BESIDE_LEARNER"
+"""Set by `rollstream run`, which needs no locks, for a generator that it has put on the learner's GPU."""
 
 _held: list[ExitStack] = []
+_split: GpuSplit | None = None
+"""Set if this generator is on a GPU of the learner's."""
 
 
 class Gpu(NamedTuple):
@@ -36,43 +35,47 @@ class Gpu(NamedTuple):
     uuid: str
 
 
-def claim_gpus(count: int) -> None:
-    """Hold `count` GPUs until this process ends, and hide the others. Call it before CUDA starts."""
+def claim_gpus(count: int, planned: GpuSplit | None = None) -> None:
+    """Hold `count` GPUs until this process ends, and hide the others. Call it before CUDA starts.
+
+    `planned` is from the learner's memory plan, and applies only if the GPUs are the learner's too.
+    """
+    global _split
+    split = planned or GpuSplit()
+    if _split or os.environ.get(BESIDE_LEARNER):
+        _split = split
     if not os.environ.get(LOCKS) or _held:
         return
-    gpus, learner_gpus, share = _visible_gpus(), _learner_gpus(), _share()
+    gpus, learner_gpus, share = _visible_gpus(), _learner_gpus(), given_share()
     if len(gpus) < count:
         raise InputError(
             f"A generator needs {count} GPU(s) and sees {len(gpus)}. Lower the tensor-parallel size, "
             "or list more GPUs in CUDA_VISIBLE_DEVICES."
         )
-    pool, room = gpus[learner_gpus:], ROOM_ALONE
-    if len(pool) < count:
-        pool, room, share = gpus[-count:], _ROOM_BESIDE_LEARNER, share or SHARE_BESIDE_LEARNER
+    (blocks, shared), room = generator_blocks(gpus, learner_gpus, count), ROOM_ALONE
+    if shared:
+        _split, room, share = split, split.room, share or split.share
         log.warning("too few GPUs, so the generator shares the learner's", gpus=len(gpus), memory_share=share)
     seats = max(1, int(room / share + 1e-9)) if share else 1
-    # Fixed blocks, so that two replicas can never each hold a part of what both need.
-    blocks = [pool[start : start + count] for start in range(0, len(pool) - count + 1, count)]
     for seat in range(seats):
         for block in blocks:
             if _lock(block, seat):
                 numbers = ",".join(gpu.number for gpu in block)
                 # CUDA numbers GPUs as nvidia-smi does only in this order.
                 os.environ.update(CUDA_VISIBLE_DEVICES=numbers, CUDA_DEVICE_ORDER="PCI_BUS_ID")
-                if share:
-                    os.environ[SHARE] = str(share)
                 log.info("claimed GPUs", gpus=numbers, memory_share=share)
                 return
+    planning = "set GENERATORS so that the learner plans for them, " if shared else ""
     raise InputError(
         f"No GPU is free for this generator: {len(gpus)} GPU(s), {learner_gpus} of them the learner's, have "
-        f"room for {seats * len(blocks)} generator(s), and those go on. Start fewer generators, or let more "
-        f"of them share a GPU with a smaller {SHARE}, such as {room / (seats + 1) - 0.005:.2f}."
+        f"room for {seats * len(blocks)} generator(s), and those go on. Start fewer generators, {planning}"
+        f"or let more of them share a GPU with a smaller {SHARE}, such as {room / (seats + 1) - 0.005:.2f}."
     )
 
 
 def memory_share() -> float:
     """The share of its GPU's memory that this process's engine may take."""
-    return _share() or ROOM_ALONE
+    return given_share() or (_split.share if _split else ROOM_ALONE)
 
 
 def _lock(block: list[Gpu], seat: int) -> bool:
@@ -92,15 +95,13 @@ def _lock(block: list[Gpu], seat: int) -> bool:
 
 
 def _visible_gpus() -> list[Gpu]:
-    query = ["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"]
     try:
-        lines = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout
+        gpus = [Gpu(*row[:2]) for row in query_gpus("index,uuid")]
     except (OSError, subprocess.SubprocessError) as error:
         raise InputError(
             f"Cannot list the GPUs ({error}). Check NVIDIA's driver and container toolkit, "
             "or leave out compose.gpu.yaml."
         ) from None
-    gpus = [Gpu(*line.replace(",", " ").split()) for line in lines.splitlines() if line.strip()]
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return gpus
     chosen = []
@@ -119,12 +120,3 @@ def _learner_gpus() -> int:
     if not text.isdecimal():
         raise InputError(f"{LEARNER_GPUS} is {text!r}. Give the number of GPUs that the learner uses.")
     return int(text)
-
-
-def _share() -> float | None:
-    if not (text := os.environ.get(SHARE)):
-        return None
-    with suppress(ValueError):
-        if 0.01 <= float(text) <= 1:
-            return float(text)
-    raise InputError(f"{SHARE} is {text!r}. Give a share of the GPU's memory, from 0.01 to 1.")

@@ -21,6 +21,7 @@ from pydantic import (
 
 from .config import Config
 from .config.priorzero import Player
+from .gpus import GpuSplit
 
 FORMAT = 1
 MAX_MESSAGE_BYTES = 256 * 2**20
@@ -273,6 +274,8 @@ class Settings(Message):
     training_rows: int = 0
     adapter_config: bytes = b""
     """With LoRA, peft's `adapter_config.json`."""
+    gpu_split: GpuSplit | None = None
+    """From the memory plan, for generators that share a GPU with the learner."""
 
 
 Role = Literal["generator", "reward"]

@@ -35,8 +35,6 @@ learner:
   groups_per_step: 64
   learning_rate: 1.0e-6
   warmup_steps: 10
-  micro_batch_tokens: 16384
-  gradient_checkpointing: true
   devices: 4
   sharding: fsdp
 

@@ -1,12 +1,7 @@
 # GDPO on ToolRL's tool calls, with LoRA:
 #   git clone https://github.com/qiancheng0/ToolRL runs/ToolRL
 #   make run CONFIG=examples/gdpo_tool_calling_lora.yaml
-# For one NVIDIA GPU of 24 GB, which learner and vLLM share. Not run on a GPU: the budget is the estimate of
-# `rollstream check`, and the settings are a starting point only.
-#
-# In GiB, of about 22, with every prompt and completion at its limit:
-#   vLLM      takes 10 (0.45 of the GPU): weights 2.9, KV cache 5.2, and the rest for its own use
-#   learner   needs about 6 of the other 12: weights 3.0, gradients 0.1, optimiser 0.1, activations 2.7
+# For one NVIDIA GPU of 24 GB. Not run: the settings load, but they are a starting point only.
 run:
   dir: ../runs/gdpo-tool-calling-lora
 
@@ -39,13 +34,10 @@ learner:
   groups_per_step: 32
   learning_rate: 1.0e-5
   warmup_steps: 10
-  gradient_checkpointing: true
-  micro_batch_tokens: 8192  # lower this first if the learner runs out of memory
 
 generator:
   engine: vllm
   max_completions: 64
-  vllm: {gpu_memory_utilization: 0.45}
 
 evaluation:
   every: 50

@@ -1,6 +1,5 @@
-# Grade-school maths on one NVIDIA GPU:  make run CONFIG=examples/gsm8k.yaml
-# Weights, gradients and AdamW's state come to 25 GB, and the generator needs room too: plan on 48 GB or more.
-# On a smaller GPU, add model.lora.rank=16 learner.learning_rate=1e-5.
+# Grade-school maths:  make run CONFIG=examples/gsm8k.yaml
+# For one NVIDIA GPU of 48 GB or more. On one of 16 GB, add model.lora.rank=16 learner.learning_rate=1e-5.
 run:
   dir: ../runs/gsm8k
 
@@ -30,7 +29,6 @@ learner:
   groups_per_step: 32
   learning_rate: 1.0e-6
   warmup_steps: 10
-  gradient_checkpointing: true
 
 evaluation:
   every: 50

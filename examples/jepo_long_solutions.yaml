@@ -34,7 +34,6 @@ learner:
   groups_per_step: 64
   learning_rate: 1.0e-6
   warmup_steps: 10
-  gradient_checkpointing: true
 
 evaluation:
   every: 50

@@ -200,6 +200,7 @@ class _Learner:
             stop_ids=self.info.stop_ids,
             files=self.info.files(),
             adapter_config=self.trainer.policy.adapter_config,
+            gpu_split=self.trainer.policy.memory_plan.split,
             training_rows=self.data.rows,
         )
 

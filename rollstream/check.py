@@ -25,7 +25,7 @@ from learner.hub_commits import recorded_commits
 from learner.model_info import ModelInfo, load_model_info
 from rollstream.attacks import Attack, Target
 from rollstream.check_text import describe
-from rollstream.memory import estimate_memory
+from rollstream.memory import estimate_memory, report_plan
 from rollstream.paths import planned_paths
 
 _NO_ANSWER = "I do not know."
@@ -43,6 +43,7 @@ def check(config: Config, as_json: bool, paid: bool = False) -> None:
 def examine(config: Config, paid: bool = False) -> Report:
     info = load_model_info(config.model, recorded_commits(config))
     Algorithm(config, info)  # refuses a JEPO marker that the tokenizer cannot write
+    plan = report_plan(config, info)
     doubts: list[str] = []
     data = TrainingData(config, info, doubts.append)
     of_episode = config.environment is not None
@@ -85,8 +86,9 @@ def examine(config: Config, paid: bool = False) -> Report:
         "attacks": attack.report(),
         "paths": planned_paths(config, info),
         "memory": estimate_memory(config, info, max(lengths, default=limit)),
+        "memory_plan": plan,
     }
-    return {**report, "warnings": _warnings(report, surveys) + doubts}
+    return {**report, "warnings": _warnings(report, surveys) + doubts + plan["warnings"]}
 
 
 def _spread(lengths: list[int]) -> dict[str, int]:

@@ -6,6 +6,7 @@ from typing import Any
 from common.excerpt import excerpt
 from learner.data.columns import as_text
 from rollstream.attacks import ATTACKS, OWN
+from rollstream.memory import describe_memory
 
 _PROMPT_CHARACTERS = 4000
 _ANSWER_CHARACTERS = 300
@@ -18,7 +19,7 @@ def describe(report: dict[str, Any]) -> str:
         "JEPO": _jepo(report["jepo"], bool(report["rewards"])) if report["jepo"] else [],
         "What the rewards pay": _rewards(report),
         "How the model will run": [f"{role}: {path}" for role, path in report["paths"].items()],
-        "Memory, estimated": [_memory(role, parts) for role, parts in report["memory"].items()],
+        "Memory, estimated": describe_memory(report["memory_plan"], report["memory"]),
         "Warnings": report["warnings"],
     }
     blocks = [_example(example) for example in report["examples"][:1]]
@@ -102,13 +103,3 @@ def _rewards(report: dict[str, Any]) -> list[str]:
         elif name not in means and "/" not in name:
             lines.append(f"{name}: loaded; no row tried has a value")
     return lines
-
-
-def _memory(role: str, parts: dict[str, int]) -> str:
-    def size(count: int) -> str:
-        return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
-
-    on_device = {part: count for part, count in parts.items() if part != "host copy"}
-    listed = ", ".join(f"{part} {size(count)}" for part, count in on_device.items())
-    host = size(parts["host copy"])
-    return f"{role}: {size(sum(on_device.values()))} on its device ({listed}), and a host copy of {host}"

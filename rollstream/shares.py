@@ -2,14 +2,22 @@
 
 import math
 import os
-import shutil
 import subprocess
 
 import psutil
 
-from actors.gpu_claim import ROOM_ALONE, SHARE, SHARE_BESIDE_LEARNER
+from actors.gpu_claim import BESIDE_LEARNER
 from common.config import Config
 from common.errors import InputError
+from common.gpus import (
+    HOST_GPUS,
+    LOCAL_GENERATORS,
+    ROOM_ALONE,
+    SHARE,
+    generator_blocks,
+    listed_gpus,
+    query_gpus,
+)
 
 _FEW_CORES = 4
 """Up to here one idle core is much of the machine, so both sides get them all."""
@@ -21,14 +29,12 @@ def count_cores() -> int:
 
 
 def find_gpus() -> list[str]:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [gpu for gpu in visible.split(",") if gpu.strip() not in ("", "-1")]
-    if not shutil.which("nvidia-smi"):
+    if (visible := listed_gpus()) is not None:
+        return visible
+    try:
+        return [row[0] for row in query_gpus("uuid")]
+    except (OSError, subprocess.SubprocessError):
         return []
-    listing = subprocess.run(
-        ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True
-    )
-    return listing.stdout.split() if listing.returncode == 0 else []
 
 
 def share(config: Config, cores: int, gpus: list[str]) -> list[dict[str, str]]:
@@ -44,6 +50,7 @@ def share(config: Config, cores: int, gpus: list[str]) -> list[dict[str, str]]:
         {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // n)), **waiting}
         for n in counts
     ]
+    shares[0][LOCAL_GENERATORS] = str(replicas)
     if not gpus:
         return shares
     width = int(config.generator.vllm.get("tensor_parallel_size", 1))
@@ -52,14 +59,13 @@ def share(config: Config, cores: int, gpus: list[str]) -> list[dict[str, str]]:
             f"This machine has {len(gpus)} GPUs, fewer than learner.devices ({ranks}) or "
             f"generator.vllm.tensor_parallel_size ({width})."
         )
-    shares[0]["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[:ranks])
-    apart = len(gpus) - ranks >= width
-    pool = gpus[ranks:] if apart else gpus
-    blocks = [pool[start : start + width] for start in range(0, len(pool) - width + 1, width)]
+    shares[0] |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus[:ranks]), HOST_GPUS: ",".join(gpus)}
+    blocks, shared = generator_blocks(gpus, ranks, width)
     per_block = math.ceil(replicas / len(blocks))
     for index, variables in enumerate(shares[1:]):
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(blocks[index % len(blocks)])
-        if not apart or per_block > 1:
-            memory = (ROOM_ALONE if apart else SHARE_BESIDE_LEARNER) / per_block
-            variables[SHARE] = os.environ.get(SHARE) or f"{memory:.3f}"
+        if shared:  # The share comes with the run's settings, from the learner's memory plan.
+            variables[BESIDE_LEARNER] = "1"
+        elif per_block > 1:
+            variables[SHARE] = os.environ.get(SHARE) or f"{ROOM_ALONE / per_block:.3f}"
     return shares

@@ -1,6 +1,6 @@
 """Settings of the learner."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -26,10 +26,12 @@ class LearnerConfig(Section):
     """AdamW's weight decay."""
     max_grad_norm: float | None = Field(1.0, gt=0)
     """The gradient's norm is clipped to this. `null` turns clipping off."""
-    micro_batch_tokens: int = Field(4096, ge=1)
-    """Tokens in one forward pass. It sets the memory needed and leaves the gradient as it is."""
-    gradient_checkpointing: bool = False
-    """Recompute activations in the backward pass: less memory, more time."""
+    micro_batch_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
+    """Tokens in one forward pass, which set the memory and not the gradient. `auto` takes what fits."""
+    gradient_checkpointing: bool | Literal["auto"] = "auto"
+    """Recompute activations in the backward pass: less memory, more time. `auto` does if memory is short."""
+    check_memory: bool = True
+    """Refuse a run that the memory plan finds too large. With `false`, it is only a warning."""
     devices: int = Field(1, ge=1)
     """Ranks that the learner starts, each with its own GPU. Under `torchrun`, its count applies."""
     sharding: Literal["ddp", "fsdp"] = "ddp"

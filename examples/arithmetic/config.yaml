@@ -1,4 +1,5 @@
 # Teach a small model to add and subtract:  make run
+# For a CPU with 8 GB of RAM, or a GPU of 16 GB.
 # Paths are relative to this file. Any setting can follow on the command line, as in learner.steps=10.
 run:
   dir: ../../runs/arithmetic

@@ -1,4 +1,5 @@
 # Sums that are too long to guess, and a tool that does them:  rollstream run config.yaml
+# For a CPU with 8 GB of RAM, or a GPU of 16 GB.
 run:
   dir: ../../runs/calculator
 

@@ -1,4 +1,5 @@
 # Three guesses find any of seven numbers, but only by heeding the hints:  rollstream run config.yaml
+# For a CPU with 8 GB of RAM, or a GPU of 16 GB.
 run:
   dir: ../../runs/guessing_game
 

@@ -1,4 +1,5 @@
 # PriorZero on TextWorld. With the `textworld` extra:  python make_games.py && rollstream run config.yaml
+# For a CPU with 8 GB of RAM, or a GPU of 16 GB.
 run:
   dir: ../../runs/textworld
 

@@ -15,6 +15,9 @@ from learner.rows import Row
 
 Indexes = NDArray[np.int64]
 
+PATHS_PER_TOKEN = 16
+"""The GPU's attention copies each row's whole path, so their sum is held to this many budgets."""
+
 
 def inputs_of(row: Row) -> TokenIds:
     """The tokens that the model must read: all those before the last wanted one, and at least one."""
@@ -30,8 +33,13 @@ def _shared(first: TokenIds, second: TokenIds) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def plan(rows: Sequence[Row], budget: int, ranks: int, *, packed: bool) -> list[list[list[int]]]:
-    """For each rank, its micro-batches as indexes of rows. A row above the budget goes alone."""
+def plan(
+    rows: Sequence[Row], budget: int, ranks: int, *, packed: bool, copies_paths: bool = True
+) -> list[list[list[int]]]:
+    """For each rank, its micro-batches as indexes of rows. A row above the budget goes alone.
+
+    Which rank a row goes to does not depend on the budget.
+    """
     inputs = [inputs_of(row) for row in rows]
     order = sorted(range(len(rows)), key=lambda i: inputs[i].tobytes() if packed else -len(inputs[i]))
     added = np.array([len(inputs[i]) for i in order], dtype=np.int64)
@@ -41,17 +49,19 @@ def plan(rows: Sequence[Row], budget: int, ranks: int, *, packed: bool) -> list[
     # Each rank takes a run of neighbours, which keeps shared prefixes together.
     owners = (np.cumsum(added) - added / 2) * ranks // (added.sum() + 0.5)
     plans: list[list[list[int]]] = [[] for _ in range(ranks)]
-    used = 0
+    used = paths = 0
     for index, owner, tokens in zip(order, owners, added, strict=True):
         batches = plans[int(owner)]
         if batches and not packed:
             tokens = len(inputs[batches[-1][0]])
-        if batches and (tokens == 0 or used + tokens <= budget):
+        path = len(inputs[index]) if tokens and copies_paths else 0
+        fits = used + tokens <= budget and paths + path <= PATHS_PER_TOKEN * budget
+        if batches and (tokens == 0 or fits):
             batches[-1].append(index)
-            used += tokens
+            used, paths = used + tokens, paths + path
         else:
             batches.append([index])
-            used = len(inputs[index])
+            used, paths = len(inputs[index]), len(inputs[index]) * copies_paths
     return plans
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import structlog
@@ -23,9 +23,11 @@ from learner.model_info import ModelInfo
 from learner.rows import Loss, Row, RowResult
 
 from . import state
+from .attention import has_kernel
 from .export import Exporter
 from .loading import StartingAdapter, add_adapter, autocast, choose_dtype, load_model, round_as_autocast_does
-from .memory import memory_advice
+from .memory import PassSize, PassTooLarge, memory_advice, out_of_memory_in, release_memory
+from .memory_plan import plan_memory, read_machine, refuse_what_cannot_fit
 from .network import FAST, Network
 from .packing import MicroBatch, plan
 from .ranks import Ranks, whole
@@ -37,8 +39,15 @@ log = structlog.get_logger()
 _TIMINGS = ("forward_s", "backward_s", "optimizer_s", "tokens", "flops")
 _FILLER = Row(np.zeros(1, np.int32), np.zeros(1, np.int32), np.ones(1, bool), 1.0)
 """Sharded ranks make every pass together, so one that has run out of rows computes this, to no effect."""
-_SMALLER_PASS = "lower learner.micro_batch_tokens, or set learner.gradient_checkpointing"
 _SMALLER_MODEL = "set model.lora, or raise learner.devices with learner.sharding: fsdp"
+
+
+class _Call(NamedTuple):
+    """A call of `score` or `backward`."""
+
+    rows: Sequence[Row]
+    loss: Loss | None
+    entropy_gradient: bool
 
 
 class Policy:
@@ -55,6 +64,11 @@ class Policy:
         self._dtype: torch.dtype = getattr(torch, self.dtype)
         self._sharded = self.world_size > 1 and config.learner.sharding == "fsdp"
         self._timings = dict.fromkeys(_TIMINGS, 0.0)
+        self._accumulated: list[_Call] = []
+        """The calls that make up this rank's gradient."""
+        self._machine = read_machine(self.world_size)
+        if shortage := refuse_what_cannot_fit(config, info, self._machine):
+            log.warning(shortage)
 
         self.matmul_rate = sum(self._ranks.gather(matmul_rate(self.device, self._dtype)))
         """Operations per second of all ranks together, at best."""
@@ -88,13 +102,15 @@ class Policy:
         self.configure(config)
         path = "fast" if self._route.packed else "plain"
         log.info("model loaded", device=str(self.device), dtype=self.dtype, path=path, ranks=self.world_size)
+        self.memory_plan.log()
         if reason:
             log.warning("the model takes the plain path, which is slower", reason=reason)
 
     def configure(self, config: Config) -> None:
         """Apply the settings that may change when a run resumes."""
         self._settings = config.learner
-        self._network.checkpointing = config.learner.gradient_checkpointing
+        self.memory_plan = self.broadcast(plan_memory(config, self._info, self._machine, self._route))
+        self._pass_size = PassSize(self.memory_plan, config.learner, sharded=self._sharded)
         self._optimizer.param_groups[0].update(
             betas=config.learner.betas, weight_decay=config.learner.weight_decay
         )
@@ -194,7 +210,34 @@ class Policy:
     def _run(
         self, network: Network, rows: Sequence[Row], loss: Loss | None, entropy_gradient: bool
     ) -> list[RowResult]:
-        plans = plan(rows, self._settings.micro_batch_tokens, self.world_size, packed=self._route.packed)
+        calls = [_Call(rows, loss, entropy_gradient)]
+        if loss is not None:
+            if all(parameter.grad is None for parameter in self._parameters.values()):
+                self._accumulated.clear()
+            self._accumulated += calls
+        while True:
+            try:
+                results, tokens, flops = [self._make_passes(network, call) for call in calls][-1]
+                break
+            except PassTooLarge as error:
+                self._pass_size.shrink(error.rows, packed=self._route.packed, backward=loss is not None)
+            if loss is not None:
+                # The failed pass may have added a part of its gradient, so this rank starts its sum again.
+                self._optimizer.zero_grad()
+                calls = self._accumulated
+            release_memory()
+        for their_results, their_tokens, their_flops in self._ranks.gather((results, tokens, flops)):
+            results.update(their_results)
+            self._timings["tokens"] += their_tokens
+            self._timings["flops"] += their_flops
+        return [RowResult(*map(torch.tensor, results[index])) for index in range(len(rows))]
+
+    def _make_passes(self, network: Network, call: _Call) -> tuple[dict[int, Any], float, float]:
+        """This rank's share: its rows' log-probs and entropies by index, its tokens and its arithmetic."""
+        rows, loss, entropy_gradient = call
+        packed, copies_paths = self._route.packed, has_kernel(self.device, self._dtype)
+        plans = plan(rows, self._pass_size.tokens, self.world_size, packed=packed, copies_paths=copies_paths)
+        network.checkpointing = self._pass_size.checkpointing
         mine = plans[self.rank]
         if self._sharded:
             self._ranks.meet()
@@ -202,30 +245,27 @@ class Policy:
         results: dict[int, Any] = {}
         tokens = flops = 0.0
         # Autocast keeps the weights that it has cast until its outermost block ends.
-        with autocast(self.device, self._dtype), memory_advice(_SMALLER_PASS):
+        with autocast(self.device, self._dtype):
             for indexes in mine:
-                with self._timed("forward_s"):
-                    chosen = [rows[index] for index in indexes] or [_FILLER]
-                    batch = MicroBatch(chosen, self.device, packed=self._route.packed)
-                    log_probs, entropy = network(batch, self._dtype)
-                if loss is not None:
-                    with self._timed("backward_s"), autocast(self.device, torch.float32):
-                        entropy = entropy if entropy_gradient else entropy.detach()
-                        share = loss(indexes, log_probs, entropy) if indexes else 0.0
-                        # The second term makes the pass happen even if the loss is a constant.
-                        (share + log_probs[:0].sum()).backward()
-                if indexes:
+                chosen = [rows[index] for index in indexes] or [_FILLER]
+                with out_of_memory_in(chosen):
+                    with self._timed("forward_s"):
+                        batch = MicroBatch(chosen, self.device, packed=packed)
+                        log_probs, entropy = network(batch, self._dtype)
+                    if loss is not None:
+                        with self._timed("backward_s"), autocast(self.device, torch.float32):
+                            entropy = entropy if entropy_gradient else entropy.detach()
+                            share = loss(indexes, log_probs, entropy) if indexes else 0.0
+                            # The second term makes the pass happen even if the loss is a constant.
+                            (share + log_probs[:0].sum()).backward()
                     both = torch.stack([log_probs, entropy]).detach().cpu().numpy()
+                if indexes:
                     results.update(zip(indexes, np.split(both, np.cumsum(batch.counts)[:-1], 1), strict=True))
                     tokens += len(batch.positions)
                     flops += network.flops(batch, backward=loss is not None)
         if isinstance(network, FSDPModule):
             network.reshard()  # A pass without a backward one leaves the outermost weights gathered.
-        for their_results, their_tokens, their_flops in self._ranks.gather((results, tokens, flops)):
-            results.update(their_results)
-            self._timings["tokens"] += their_tokens
-            self._timings["flops"] += their_flops
-        return [RowResult(*map(torch.tensor, results[index])) for index in range(len(rows))]
+        return results, tokens, flops
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:

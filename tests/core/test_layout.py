@@ -45,7 +45,7 @@ def test_help_and_the_reward_worker_do_not_import_torch(arguments):
 @pytest.mark.parametrize(
     ("gpus", "devices", "replicas", "expected"),
     [
-        ("a", 1, 1, [("a", None), ("a", "0.300")]),
+        ("a", 1, 1, [("a", None), ("a", None)]),
         ("abc", 1, 2, [("a", None), ("b", None), ("c", None)]),
         ("abc", 2, 2, [("a,b", None), ("c", "0.450"), ("c", "0.450")]),
     ],
@@ -57,6 +57,13 @@ def test_gpus_are_shared_among_the_roles(gpus, devices, replicas, expected):
     )
     shares = share(config, 8, list(gpus))
     assert [(s["CUDA_VISIBLE_DEVICES"], s.get("ROLLSTREAM_GPU_SHARE")) for s in shares] == expected
+    assert [s.get("ROLLSTREAM_BESIDE_LEARNER") for s in shares[1:]] == [
+        "1" if len(gpus) == devices else None
+    ] * replicas
+    assert (shares[0]["ROLLSTREAM_HOST_GPUS"], shares[0]["ROLLSTREAM_LOCAL_GENERATORS"]) == (
+        ",".join(gpus),
+        str(replicas),
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,21 +2,18 @@
 
 import re
 import runpy
-from types import SimpleNamespace
 from urllib.parse import unquote
 
 import pytest
 import yaml
-from transformers import Qwen2Config
 
 import rollstream
-from common.config import Config, build_config, load_config, syntax
+from common.config import Config, build_config, syntax
 from common.config.load import MAX_CONFIG_BYTES, MAX_GROUP_TOKENS
 from common.config.schema import _keys
 from common.messages import MAX_MESSAGE_BYTES, Completion, encode
 from common.tables import MAX_ROW_BYTES
 from learner.held_out_scores import wilson_interval
-from rollstream.memory import estimate_memory
 from tests.docs.pages import PAGES, ROOT, blocks, prose
 
 DOCS = ROOT / "docs"
@@ -93,28 +90,3 @@ def test_the_stated_limits_are_the_real_ones_and_the_largest_group_fits_in_a_mes
         token_ids=[1] * n, log_probs=[-1] * n, loss_mask=[True] * n, spans=[(0, n)], finish_reason="stop"
     )
     assert len(encode(completion)) * MAX_GROUP_TOKENS / n + 4 * MAX_ROW_BYTES < MAX_MESSAGE_BYTES
-
-
-def test_the_tool_calling_example_states_its_estimate_and_that_fits_24_gb():
-    file = ROOT / "examples/gdpo_tool_calling_lora.yaml"
-    config = load_config(file)
-    qwen = Qwen2Config(
-        vocab_size=151936,
-        hidden_size=1536,
-        intermediate_size=8960,
-        num_hidden_layers=28,
-        num_attention_heads=12,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
-    )
-    roles = estimate_memory(config, SimpleNamespace(config=qwen), config.data.max_prompt_tokens)
-    learner, generator = (
-        {part: size / 2**30 for part, size in roles[role].items() if part != "host copy"}
-        for role in ("learner", "generator")
-    )
-    for part, size in [*learner.items(), *generator.items()]:
-        assert f"{part} {size:.1f}" in file.read_text(), (learner, generator)
-    whole = 24e9 / 2**30
-    share = config.generator.vllm["gpu_memory_utilization"] * whole
-    assert sum(generator.values()) + 1.5 < share
-    assert sum(learner.values()) + 4 < whole - share

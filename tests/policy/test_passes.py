@@ -10,7 +10,6 @@ from structlog.testing import capture_logs
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from common.errors import RunError
 from learner.policy import attention, head
 from tests.support.models import EOS, FAMILIES, make_tiny_model
 from tests.support.policies import (
@@ -289,9 +288,3 @@ def test_the_reference_is_exactly_the_policy_before_training(tiny_model, lora, d
     assert torch.equal(torch.cat(policy.score(rows)), after)
     assert (after - before).abs().mean() > 0.01
     assert math.isfinite(train(policy)[0])
-
-
-def test_running_out_of_memory_names_the_setting_to_lower(tiny_model):
-    policy = make_policy(tiny_model)
-    with pytest.raises(RunError, match=r"learner\.micro_batch_tokens"):
-        policy.backward(mixed_rows(), lambda *_: torch.empty(2**58, device=policy.device))

@@ -7,6 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from common.engine_memory import GPU_COMPLETIONS
+
 from ...gpu_claim import memory_share
 from ..interface import EngineStart
 from .cache_size import CPU_BLOCK, cpu_cache_bytes, gpu_cache_bytes
@@ -14,7 +16,7 @@ from .cache_size import CPU_BLOCK, cpu_cache_bytes, gpu_cache_bytes
 LOAD_FORMAT = "rollstream"
 """The name of the loader in `worker.py`."""
 
-_CPU_COMPLETIONS, _GPU_COMPLETIONS = 128, 256
+_CPU_COMPLETIONS = 128
 
 
 class Card(NamedTuple):
@@ -42,7 +44,7 @@ def read_card() -> Card:
 def engine_arguments(start: EngineStart, weights_file: Path, card: Card | None) -> dict[str, Any]:
     """Our defaults, then the user's options, then what must be so. `card` is None on a CPU."""
     settings, generator = start.settings, start.settings.config.generator
-    capacity = generator.max_completions or (_GPU_COMPLETIONS if card else _CPU_COMPLETIONS)
+    capacity = generator.max_completions or (GPU_COMPLETIONS if card else _CPU_COMPLETIONS)
     arguments: dict[str, Any] = {
         "skip_tokenizer_init": True,
         "language_model_only": True,  # or a vision tower would want its processor's files, and memory

@@ -9,20 +9,17 @@ from typing import Any
 import psutil
 
 from common.attention_shape import attention_layers, cache_values
+from common.engine_memory import working_bytes
 from common.errors import InputError
+from common.gpus import SHARE
 
-from ...gpu_claim import SHARE, memory_share
+from ...gpu_claim import memory_share
 from ..interface import WEIGHTS_FILE, EngineStart
 from .support import read_config
 from .weights import tensor_shapes
 
 CPU_BLOCK = 32
 """A group shares its prompt in whole blocks, and this is the smallest fast one."""
-
-_CUDA_BYTES = 3 * 2**29
-"""An allowance for CUDA's context, the libraries' workspaces and the CUDA graphs."""
-_LOGIT_COPIES = 4
-"""Float32 tensors of the logits' size that the sampler holds at once."""
 
 
 def cpu_cache_bytes(start: EngineStart, capacity: int) -> int:
@@ -48,9 +45,7 @@ def gpu_cache_bytes(start: EngineStart, card_bytes: int, capacity: int, batched_
     others = (
         max(parts.total() * width / cards - offloaded, 0)
         + max(parts.values()) * width / split  # a swap builds each part anew beside the old one
-        + batched_tokens * _activation_values(text) * width
-        + capacity * text.vocab_size * 4 * _LOGIT_COPIES
-        + _CUDA_BYTES
+        + working_bytes(text, width, capacity, batched_tokens)
     )
     context = start.settings.context_length
     layers = attention_layers(config)
@@ -78,19 +73,6 @@ def _values_by_part(weights_file: Path) -> Counter[str]:
     for name, shape in tensor_shapes(weights_file).items():
         parts[re.sub(r"(\.\d+)\..*", r"\1", name)] += math.prod(shape)
     return parts
-
-
-def _activation_values(text: Any) -> int:
-    """What one token holds at the widest point of a block, which is inside its MLP or its experts."""
-
-    def largest(name: str) -> int:
-        value = text.to_dict().get(name) or 0
-        return int(max(value) if isinstance(value, list) else value)
-
-    hidden = int(text.hidden_size)
-    dense = largest("intermediate_size") or 4 * hidden
-    routed = largest("num_experts_per_tok") * (hidden + (largest("moe_intermediate_size") or dense))
-    return 6 * hidden + 3 * max(dense, routed)
 
 
 def _state_bytes(config: Any) -> int:

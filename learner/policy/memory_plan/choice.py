@@ -1,0 +1,185 @@
+"""Choosing the micro-batch, checkpointing and the split of a shared card."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import structlog
+import torch
+
+from common.config import Config
+from common.gpus import ROOM_ALONE, GpuSplit, generator_blocks
+from learner.data.prompts import prompt_limit
+from learner.model_info import ModelInfo
+
+from ..loading import choose_dtype
+from ..network import Route
+from .footprint import footprint
+from .machine import Card, Machine
+from .needs import GIB, HOST_COPY, Needs, on_device
+
+log = structlog.get_logger()
+
+PLANNED = ("micro_batch_tokens", "gradient_checkpointing")
+"""The learner's settings that can be `auto`."""
+
+_BUDGETS = (16384, 8192, 4096, 2048, 1024, 512)
+_LARGEST_ON_CPU = 4096
+_SMALLEST_WORTHWHILE_ON_GPU = 2048
+"""Below this, a GPU is taken to lose more time to small passes than to checkpointing."""
+_HEADROOM, _HEADROOM_OF_ACTIVATIONS = 0.04, 0.2
+"""Kept free beyond the learner's estimate, for the allocator's gaps and the estimate's error."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    micro_batch_tokens: int
+    gradient_checkpointing: bool
+    split: GpuSplit | None
+    """Only when generators share the learner's cards."""
+    warnings: list[str]
+
+    def log(self) -> None:
+        log.info(
+            "memory plan",
+            micro_batch_tokens=self.micro_batch_tokens,
+            gradient_checkpointing=self.gradient_checkpointing,
+            **({"generator_share": self.split.share} if self.split else {}),
+        )
+        for warning in self.warnings:
+            log.warning(warning)
+
+
+class Layout:
+    """Which memory each role draws on. On a CPU, the RAM counts as one card that all roles share."""
+
+    def __init__(self, config: Config, info: ModelInfo, machine: Machine, route: Route | None = None) -> None:
+        sharded = machine.ranks > 1 and config.learner.sharding == "fsdp"
+        model = footprint(config, info, _dtype(config, machine), sharded=sharded, route=route)
+        self.needs = needs = Needs(config, model, machine, prompt_limit(config, info))
+        self.machine = machine
+        self.card = self.generator_card = Card("RAM", machine.ram)
+        self.shared, self.per_card = machine.generators > 0, machine.generators
+        self.given_share = None
+        if machine.cards:
+            # Under torchrun, the other ranks' cards are on other machines.
+            missing = max(machine.ranks, needs.width) - len(machine.cards)
+            cards = [*machine.cards, *machine.cards[-1:] * missing]
+            blocks, shared = generator_blocks(cards, machine.ranks, needs.width)
+            self.shared, self.per_card = self.shared and shared, math.ceil(machine.generators / len(blocks))
+            self.card = _smallest(cards[: machine.ranks])
+            self.generator_card = _smallest([card for block in blocks for card in block])
+            self.given_share = self._given_share(config)
+
+    def learner(self, budget: int, checkpointing: bool, prompt: int | None = None) -> int:
+        """What the learner takes of its card."""
+        needs = self.needs if prompt is None else replace(self.needs, prompt=prompt)
+        parts = needs.learner(budget, checkpointing)
+        if self.machine.cards:
+            return on_device(parts)
+        return self.machine.ranks * on_device(parts) + parts[HOST_COPY]
+
+    def learner_with_headroom(self, budget: int, checkpointing: bool) -> float:
+        activations = self.needs.learner(budget, checkpointing)["activations"]
+        activations *= 1 if self.machine.cards else self.machine.ranks
+        return (1 + _HEADROOM) * self.learner(budget, checkpointing) + _HEADROOM_OF_ACTIVATIONS * activations
+
+    @property
+    def least_learner(self) -> int:
+        """The longest completion alone, with checkpointing. Prompts may all be far below their limit."""
+        return self.learner(1, True, prompt=1)
+
+    @property
+    def least_generator(self) -> int:
+        return on_device(self.needs.generator(1))
+
+    @property
+    def most_generator(self) -> float:
+        """With a cache for all its completions. On a CPU, an engine takes up to a quarter of the RAM."""
+        most = on_device(self.needs.generator(self.needs.completions))
+        return most if self.machine.cards else min(most, self.least_generator + self.machine.ram / 4)
+
+    def generators_beside(self, each: float) -> float:
+        """What generators take of the learner's card, if each needs this much and has no share given."""
+        given = self.given_share and self.given_share * self.card.memory
+        return self.per_card * (given or each) if self.shared else 0
+
+    @property
+    def share_apart(self) -> float:
+        """Of a generator on a card without the learner."""
+        return self.given_share or ROOM_ALONE / max(self.per_card, 1)
+
+    def _given_share(self, config: Config) -> float | None:
+        options = config.generator.vllm if config.generator.engine != "transformers" else {}
+        if isinstance(cache := options.get("kv_cache_memory_bytes"), int):
+            return (on_device(self.needs.generator(0)) + cache) / self.generator_card.memory
+        share = options.get("gpu_memory_utilization")
+        return share if isinstance(share, int | float) and share > 0 else self.machine.share
+
+
+def plan_memory(config: Config, info: ModelInfo, machine: Machine, route: Route | None = None) -> Plan:
+    """The fastest settings that fit, or the smallest if none does. What the user has set stays."""
+    layout = Layout(config, info, machine, route)
+    memory, options, least = layout.card.memory, _options(config, machine), layout.least_generator
+
+    # Each side gets the least that it can run with. The cache may claim half of the rest before the learner
+    # chooses, and gets what the learner then leaves.
+    spare = memory - layout.learner_with_headroom(*options[-1]) - layout.generators_beside(least)
+    claimed = min(layout.most_generator, least + max(spare, 0) / 2 / max(layout.per_card, 1))
+    left = memory - layout.generators_beside(claimed)
+    chosen = next((o for o in options if layout.learner_with_headroom(*o) <= left), options[-1])
+    split = _split(layout, layout.learner_with_headroom(*chosen)) if layout.shared and machine.cards else None
+    return Plan(*chosen, split, list(_warnings(layout, layout.learner(*chosen), split)))
+
+
+def _split(layout: Layout, learner: float) -> GpuSplit:
+    """A generator whose cache needs little takes no more than the default, which leaves room for another."""
+    memory = layout.card.memory
+    room = min(1 - learner / memory, ROOM_ALONE)
+    share = min(max(layout.most_generator / memory, GpuSplit().share), room / layout.per_card)
+    share = max(math.floor(1000 * share), math.ceil(1000 * layout.least_generator / memory)) / 1000
+    share = layout.given_share or min(share, ROOM_ALONE)
+    return GpuSplit(share, max(room, share * layout.per_card))
+
+
+def _warnings(layout: Layout, learner: int, split: GpuSplit | None) -> Iterator[str]:
+    if learner > (left := layout.card.memory - layout.generators_beside(layout.least_generator)):
+        settings = layout.needs.config.learner
+        given = [f"learner.{name}" for name in PLANNED if getattr(settings, name) != "auto"]
+        advice = f"Set {' and '.join(given)} to auto" if given else "Lower data.max_prompt_tokens"
+        yield (
+            f"With prompts and completions at their limits, the learner needs {gib(learner)} and has "
+            f"{gib(max(left, 0))}. {advice}."
+        )
+    group = min(layout.needs.config.sampling.group_size, layout.needs.completions)
+    if split and on_device(layout.needs.generator(group)) > split.share * layout.card.memory:
+        yield (
+            "The generator's cache cannot hold one group at full length, so sampling may be slow. "
+            "A larger share of the GPU, or one of its own, would help."
+        )
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB"
+
+
+def _options(config: Config, machine: Machine) -> list[tuple[int, bool]]:
+    """Micro-batch and checkpointing, from the fastest to the smallest."""
+    tokens, checkpointing = config.learner.micro_batch_tokens, config.learner.gradient_checkpointing
+    budgets = [b for b in _BUDGETS if machine.cards or b <= _LARGEST_ON_CPU] if tokens == "auto" else [tokens]
+    if checkpointing != "auto":
+        return [(budget, checkpointing) for budget in budgets]
+    smallest = _SMALLEST_WORTHWHILE_ON_GPU if machine.cards and tokens == "auto" else 0
+    return [(budget, False) for budget in budgets if budget >= smallest] + [(b, True) for b in budgets]
+
+
+def _dtype(config: Config, machine: Machine) -> torch.dtype:
+    if machine.cards and config.model.dtype == "auto":
+        return torch.bfloat16 if machine.cards[0].has_bfloat16 else torch.float32
+    device = torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    dtype: torch.dtype = getattr(torch, choose_dtype(config.model, device))
+    return dtype
+
+
+def _smallest(cards: list[Card]) -> Card:
+    return min(cards, key=lambda card: card.memory)

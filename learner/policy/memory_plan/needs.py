@@ -1,0 +1,176 @@
+"""Bytes that one rank and one generator need, part by part."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from common.config import Config
+from common.engine_memory import GPU_COMPLETIONS, working_bytes
+from learner.ledger import Ledger
+
+from ..head import logits_at_once
+from ..packing import PATHS_PER_TOKEN
+from .footprint import Footprint
+from .machine import Machine
+
+GIB = 2**30
+HOST_COPY = "host copy"
+"""The one part that is not on the device."""
+
+_PROCESS = GIB // 2
+"""An allowance for Python with torch and transformers."""
+_CUDA = GIB
+"""An allowance for CUDA's context and the libraries' workspaces."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """When prompts have `prompt` tokens, and completions are at their limit."""
+
+    config: Config
+    model: Footprint
+    machine: Machine
+    prompt: int
+
+    @property
+    def row(self) -> int:
+        return self.prompt + self.config.sampling.max_new_tokens
+
+    @property
+    def width(self) -> int:
+        """The cards of one generator."""
+        return int(self.config.generator.vllm.get("tensor_parallel_size", 1)) if self.machine.cards else 1
+
+    def learner(self, budget: int, checkpointing: bool) -> dict[str, int]:
+        model, size = self.model, self.model.size
+        shards = self.machine.ranks if self.config.learner.sharding == "fsdp" else 1
+        lora = self.config.model.lora is not None
+        weights = ((size if lora else 4) * model.frozen + 4 * model.trained) / shards
+        if shards > 1:
+            # What lies outside the layers is whole all the time; of the layers, one and the next are.
+            outside = model.frozen + model.trained - model.in_layers
+            weights += size * (outside + 2 * model.largest_layer)
+            reducing = 0 if lora else (size + 4) * (outside + model.largest_layer)
+            reference = 4 * (model.frozen + model.trained) / shards + size * outside
+        else:
+            weights += model.trace.kept.fixed
+            reducing, reference = 0, 4 * (model.frozen + model.trained) - (4 - size) * model.linear
+        return _whole(
+            {
+                "weights": weights,
+                "gradients": 4 * model.trained / shards + reducing,
+                "optimiser": 8 * model.trained / shards,
+                "reference": reference if self.config.algorithm.needs_reference and not lora else 0,
+                "activations": self._activations(budget, checkpointing),
+                "runtime": _CUDA if self.machine.cards else _PROCESS,
+                HOST_COPY: size * (model.frozen + model.trained),
+            }
+        )
+
+    def generator(self, completions: int) -> dict[str, int]:
+        """On each of its cards."""
+        model = self.model
+        sequence = self.prompt + self.config.longest_completion
+        values = sum(layer.cached * min(sequence, layer.window or sequence) for layer in model.attention)
+        weights = model.size * (model.frozen + model.trained)
+        return _whole(
+            {
+                "weights": weights / self.width,
+                "KV cache": completions * (model.size * values + model.state) / self.width,
+                "runtime": self._engine_runtime() if self.machine.cards else _PROCESS,
+                HOST_COPY: weights,
+            }
+        )
+
+    @property
+    def completions(self) -> int:
+        """The most that one generator ever has to sample at once."""
+        config = self.config
+        groups = max(Ledger(config=config).room(), config.learner.groups_per_step)
+        each = math.ceil(groups * config.sampling.group_size / max(self.machine.generators, 1))
+        return min(each, config.generator.max_completions or GPU_COMPLETIONS)
+
+    def _engine_runtime(self) -> float:
+        model, generator = self.model, self.config.generator
+        completions = generator.max_completions or GPU_COMPLETIONS
+        context = self.prompt + self.config.longest_completion
+        default = 16384 if self.machine.cards[-1].memory >= 70 * GIB else 8192  # vLLM's own
+        batched = generator.vllm.get("max_num_batched_tokens") or min(default, completions * context)
+        # A swap builds each part anew beside the old one, and a window's cache holds a whole batch besides.
+        swap = model.size * max(model.largest_layer, model.largest_weight) / self.width
+        spans = ((layer.cached, context - layer.window) for layer in model.attention if layer.window)
+        windows = model.size * sum(cached * min(max(rest, 0), batched) for cached, rest in spans) / self.width
+        return working_bytes(model.text_config, model.size, completions, batched) + swap + windows
+
+    def _activations(self, budget: int, checkpointing: bool) -> float:
+        trace, row = self.model.trace, self.row
+        tokens = max(min(budget, self._step_tokens()), row)
+        attention = [tokens * per_token for per_token in self._tree_attention()]
+        # A layer's backward pass holds the gradients of its widest tensors.
+        working = tokens * (2 * trace.widest + trace.layer.per_pair * row) + self._copied_paths(budget)
+        if checkpointing:
+            kept = trace.outside.at(tokens, row)
+            working += trace.layer.at(tokens, row) + max(attention, default=0)
+        else:
+            kept = trace.kept.at(tokens, row) + sum(attention)
+        if not self.model.trains_head:
+            return kept + max(self._logits(tokens), working)
+        # The head's gradient is made apart from the sum of earlier passes, and for tied weights it waits
+        # there until the embedding's arrives.
+        head, size = self.model.head, self.model.size
+        cast = head * size if size < 4 else 0
+        in_head = self._logits(tokens) + head * (4 + size) + cast
+        return max(kept + max(in_head, working + 4 * head), 4 * (head + self.model.embedding))
+
+    def _step_tokens(self) -> float:
+        """The most that a step has for one pass."""
+        config, group = self.config, self.config.sampling.group_size
+        if config.algorithm.name == "priorzero":  # a row for each action of each move
+            return math.inf
+        shares_prompt = self.model.route.packed and config.environment is None
+        shared = (group - 1) * self.prompt if shares_prompt else 0
+        return config.learner.groups_per_step * (group * self.row - shared)
+
+    def _logits(self, tokens: float) -> float:
+        logits, size = tokens * self.model.vocabulary, self.model.size
+        if not self.model.route.chunked:
+            return logits * (size + 5 * 4)  # and float32 steps from there to the entropy
+        chunk = logits_at_once(torch.device("cuda" if self.machine.cards else "cpu"))
+        softmax = 3 * 4 * min(logits, chunk / 4) if self.machine.cards else 0
+        return size * min(logits, 4 * chunk) + softmax  # two kept, the last, and the next
+
+    @property
+    def _has_kernel(self) -> bool:
+        return bool(self.machine.cards) and self.model.size == 2
+
+    def _tree_attention(self) -> list[float]:
+        """What each layer's attention over a tree keeps per token. See `attention.py`."""
+        if not self.model.route.packed:
+            return []
+        sizes = []
+        for (queries, shared, size), window, _ in self.model.attention:
+            if self._has_kernel:  # queries, and up to two copies of keys and values
+                sizes.append(2.0 * size * (queries + 2 * 2 * shared))
+            else:  # in float32: queries, results, and each block's copy of what it sees, up to 1,024 tokens
+                context = min(self.row, window or self.row)
+                copies = min(1 + context / 128, 4) if context <= 1024 else 1 + 4 * 1024 / context
+                sizes.append(4.0 * size * (2 * queries + 2 * copies * shared))
+        return sizes
+
+    def _copied_paths(self, budget: int) -> float:
+        """The GPU's attention holds each row's whole path, with its gradients, for one layer at a time."""
+        if not (self._has_kernel and self.model.route.packed):
+            return 0
+        rows = self.config.learner.groups_per_step * self.config.sampling.group_size
+        paths = max(min(PATHS_PER_TOKEN * budget, rows * self.row), self.row)
+        every = (layer.heads for layer in self.model.attention)
+        return paths * max((size * (12 * shared + 4 * queries) for queries, shared, size in every), default=0)
+
+
+def on_device(parts: dict[str, int]) -> int:
+    return sum(size for part, size in parts.items() if part != HOST_COPY)
+
+
+def _whole(parts: dict[str, float]) -> dict[str, int]:
+    return {part: int(size) for part, size in parts.items() if size}
