@@ -2,12 +2,15 @@
 #   make run ARGS="generator.engine=vllm"     make test ARGS="tests/deploy -x"
 
 CONFIG = examples/arithmetic/config.yaml
+# The machine that `make gpu-bundle` builds for.
+BUNDLE_PYTHON = 3.12
+BUNDLE_ARCH = x86_64
 INSTALL = sh scripts/python.sh scripts/install.py
 
 # The set-up compiles nothing ahead, and without cached bytecode each role takes three times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup run test lint gpu-check vllm-cpu pins
+.PHONY: setup run test lint gpu-check gpu-bundle vllm-cpu pins
 .NOTPARALLEL:
 
 setup:
@@ -32,6 +35,10 @@ gpu-check: setup
 		tests/pipeline/test_learning.py tests/pipeline/test_pairs.py -k "not ddp and not fsdp"
 	for benchmark in learner weights long_completions large_model "trl quick-start"; do \
 		.venv/bin/python -m benchmarks.speed.$$benchmark || exit; done
+
+# One folder that checks a machine with no network. See docs/install.md.
+gpu-bundle: setup
+	.venv/bin/python -m scripts.bundle.build dist/gpu-bundle --python $(BUNDLE_PYTHON) --arch $(BUNDLE_ARCH)
 
 vllm-cpu:
 	@$(INSTALL) --vllm-cpu

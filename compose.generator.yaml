@@ -8,11 +8,10 @@ services:
     build:
       args:
         VLLM_IMAGE: vllm/vllm-openai:v0.35.0
+    env_file: [deploy/passed-on.gpu.env]
     environment:
       REDIS_URL: ${REDIS_URL:?set it in .env to the Redis on the learner's host}
-      CUDA_VISIBLE_DEVICES:
       ROLLSTREAM_GPU_LOCKS: /gpu-locks
-      ROLLSTREAM_GPU_SHARE:
     volumes:
       - gpu-locks:/gpu-locks
     deploy:

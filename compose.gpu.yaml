@@ -1,4 +1,5 @@
 # NVIDIA GPUs. The learner takes the first LEARNER_GPUS, and each generator claims its own from the rest.
+# The images have names of their own, or `up` would reuse those that were built for the CPU.
 x-image: &image
   args:
     VLLM_IMAGE: vllm/vllm-openai:v0.35.0
@@ -11,32 +12,34 @@ x-all-gpus: &all-gpus
 
 services:
   learner:
+    image: ${COMPOSE_PROJECT_NAME}-learner-gpu
     build: *image
     command: >-
       learner "${ROLLSTREAM_CONFIG:-examples/arithmetic/config.yaml}" ${ROLLSTREAM_ARGS:-}
       learner.devices=${LEARNER_GPUS:-1}
+    env_file: [deploy/passed-on.gpu.env]
     environment:
       CUDA_DEVICE_ORDER: PCI_BUS_ID
-      CUDA_VISIBLE_DEVICES:
-      ROLLSTREAM_GPU_SHARE:
       ROLLSTREAM_LOCAL_GENERATORS: ${GENERATORS:-1}  # for the memory plan
     deploy: *all-gpus
 
   generator:
+    image: ${COMPOSE_PROJECT_NAME}-generator-gpu
     build: *image
+    env_file: [deploy/passed-on.gpu.env]
     environment:
-      CUDA_VISIBLE_DEVICES:
       ROLLSTREAM_GPU_LOCKS: /gpu-locks
-      ROLLSTREAM_GPU_SHARE:
       ROLLSTREAM_LEARNER_GPUS: ${LEARNER_GPUS:-1}
     volumes:
       - gpu-locks:/gpu-locks
     deploy: *all-gpus
 
   reward:
+    image: ${COMPOSE_PROJECT_NAME}-reward-gpu
     build: *image  # no GPU, but no second image to download either
 
   dashboard:
+    image: ${COMPOSE_PROJECT_NAME}-dashboard-gpu
     build: *image
 
 volumes:

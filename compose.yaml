@@ -6,19 +6,21 @@ x-environment: &environment
   REDIS_URL: redis://:${REDIS_PASSWORD:-}@redis:6379
   ROLLSTREAM_RUN: ${ROLLSTREAM_RUN:-default}
   ROLLSTREAM_HEALTH_FILE: /tmp/rollstream-health
-  HF_TOKEN:
-  OMP_NUM_THREADS:
 
 x-role: &role
   build:
     context: .
     additional_contexts:
       project: ${ROLLSTREAM_PROJECT:-.}
-  pull_policy: build  # so that `up` notices a changed requirements.txt
+  pull_policy: never  # built when missing, or by `up --build`: a rebuild may recreate running containers
   environment: *environment
   env_file:
     - path: ${ROLLSTREAM_PROJECT:-.}/.env  # keys that the user's rewards and tools need
       required: false
+    - path: deploy/passed-on.env
+  extra_hosts:
+    - host.docker.internal:host-gateway  # for a judge or an environment server on the host
+  shm_size: ${SHM_SIZE:-256gb}  # a limit, which takes no memory until it is used
   depends_on:
     redis:
       condition: service_healthy
@@ -61,7 +63,6 @@ services:
       - <<: *project
         read_only: false  # the run folder is in there
       - cache:/root/.cache
-    shm_size: 8gb
     stop_grace_period: ${LEARNER_GRACE:-10m}  # the rest of a step, and a checkpoint
 
   generator:
@@ -70,7 +71,6 @@ services:
     volumes:
       - *project
       - cache:/root/.cache
-    shm_size: 8gb
     stop_grace_period: 40s  # it hands its work back within 25 s
     deploy:
       replicas: ${GENERATORS:-1}

@@ -41,12 +41,6 @@ def attention_layers(config: Any) -> list[Attention]:
     return found
 
 
-def heads_of(config: Any) -> Heads:
-    """The heads of the widest layer."""
-    every = (layer.heads for layer in attention_layers(config))
-    return max(every, key=lambda heads: heads.queries * heads.size, default=Heads(0, 0, 0))
-
-
 def cache_values(config: Any) -> int:
     """Keys and values that one token leaves in all layers."""
     return sum(layer.cached for layer in attention_layers(config))

@@ -46,6 +46,13 @@ def installed(package: str) -> str:
     return output_of(PYTHON, "-c", f"import importlib.metadata as m; print(m.version({package!r}))")
 
 
+def give_uv_the_index_of_pip(python: str | Path) -> None:
+    """uv does not read pip's settings."""
+    index = os.environ.get("PIP_INDEX_URL")
+    if index := index or output_of(python, "-m", "pip", "config", "get", "global.index-url"):
+        os.environ.setdefault("UV_DEFAULT_INDEX", index)
+
+
 def choose_accelerator() -> str:
     if chosen := os.environ.get("ACCELERATOR"):
         if chosen not in ("cpu", "cuda"):
@@ -80,10 +87,7 @@ class Setup:
         return str(re.findall(rf"^{package}==(\S+)", self.pins.read_text(), re.MULTILINE)[0])
 
     def uv(self, *arguments: str | Path) -> bool:
-        # uv reads neither pip's index setting nor, unasked, the certificates of a company's proxy.
-        index = os.environ.get("PIP_INDEX_URL")
-        if index := index or output_of(PYTHON, "-m", "pip", "config", "get", "global.index-url"):
-            os.environ.setdefault("UV_DEFAULT_INDEX", index)
+        give_uv_the_index_of_pip(PYTHON)
         return succeeds(PYTHON, "-m", "uv", "pip", *arguments, "--python", PYTHON, "--system-certs")
 
     def try_install(self, *arguments: str | Path) -> bool:

@@ -28,6 +28,9 @@ from tests.support.toy_policy import completion, scored
 from .machine import describe
 
 _ROUNDS, _GROUP = 3, 8
+# Groups, and the tokens of a prompt and of a completion. A GPU needs more to be kept busy.
+_CPU_BATCHES = ((4, 40, 24), (2, 400, 64))
+_GPU_BATCHES = ((8, 200, 500), (2, 2000, 1000))
 _SMALL = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 8, "vocab_size": 8000}
 
 
@@ -64,14 +67,17 @@ def timed_step(trainer: Trainer, batch: list[Scored]) -> tuple[float, float]:
 def efficiency(model: str) -> None:
     trainer = make_trainer(model)
     device, dtype = trainer.policy.device, getattr(torch, trainer.policy.dtype)
-    for groups, prompt, length in ((4, 40, 24), (2, 400, 64)):
-        batch, shares = make_batch(groups, prompt, length), []
+    for groups, prompt, length in _GPU_BATCHES if device.type == "cuda" else _CPU_BATCHES:
+        batch, shares, times = make_batch(groups, prompt, length), [], []
         timed_step(trainer, batch)
         for _ in range(_ROUNDS):
             rate = matmul_rate(device, dtype, long_s=0.1)
             seconds, flops = timed_step(trainer, batch)
             shares.append(f"{flops / seconds / rate:.0%} of {rate / 1e9:.0f} GFLOP/s")
+            times.append(seconds)
         print(f"{groups} groups of {prompt} + {_GROUP} × {length} tokens, {dtype}: {', '.join(shares)}")
+        speed = groups * _GROUP * length / median(times)
+        print(f"  {speed:,.0f} completion tokens per second, peak {peak_bytes() / 1e9:.2f} GB", flush=True)
 
 
 def peak_bytes() -> int:
@@ -132,7 +138,7 @@ def _in_a_new_process(part: Callable[[Any], None], argument: Any) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for the efficiency")
-    parser.add_argument("--only", choices=["efficiency", "growth", "long_group"])
+    parser.add_argument("--only", nargs="+", choices=["efficiency", "growth", "long_group"])
     arguments = parser.parse_args()
     print(describe(), flush=True)
     with tempfile.TemporaryDirectory(prefix="rollstream-speed-") as folder:
@@ -141,7 +147,7 @@ def main() -> None:
             (growth, Path(folder)),
             (long_group, Path(folder)),
         ):
-            if arguments.only in (None, part.__name__):
+            if not arguments.only or part.__name__ in arguments.only:
                 _in_a_new_process(part, argument)
 
 

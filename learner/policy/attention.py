@@ -1,5 +1,6 @@
 """Attention over a prefix tree, registered with transformers. Its memory is linear in the tokens."""
 
+import inspect
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -19,6 +20,10 @@ _BLOCK_SIZES = (64, 512)
 """Queries in one call. It grows with their context, so that little goes to tokens that they cannot see."""
 _LONG_CONTEXT = 1024
 """Past this many keys, a block keeps neither keys nor mask for the backward pass."""
+_GROUPED_QUERIES: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
+"""The kernel always takes fewer key heads than query heads. torch 2.11 has no flag to allow it."""
 
 
 class UnsupportedError(Exception):
@@ -40,7 +45,8 @@ class TreeAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         """From (1, heads, tokens, size) to (1, tokens, heads, size)."""
         self.windows.append(window)
-        attend = self.by_kernel if has_kernel(self._device, self._dtype) else self.by_blocks
+        fits = has_kernel(self._device, self._dtype) and kernel_takes(query.shape[-1], value.shape[-1])
+        attend = self.by_kernel if fits else self.by_blocks
         query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
         with torch.autocast(self._device.type, enabled=False):
             return attend(query.to(self._dtype), key, value, scale, window)[None].to(value.dtype)
@@ -79,7 +85,7 @@ class TreeAttention:
             key, value = self._gather(key.float(), seen), self._gather(value.float(), seen)
             reach = (-1 if window is None else window - 1, 0)
             return varlen_attn(
-                query.contiguous(), key, value, *bounds, scale=scale, window_size=reach, enable_gqa=True
+                query.contiguous(), key, value, *bounds, scale=scale, window_size=reach, **_GROUPED_QUERIES
             )
 
         return _call(attend, query, key, value, recompute=len(seen) > 2 * len(query))
@@ -124,6 +130,11 @@ class TreeAttention:
 
 def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype == torch.bfloat16
+
+
+def kernel_takes(key_size: int, value_size: int) -> bool:
+    """Flash attention's limits on a head. Gemma 4's global layers and latent attention are beyond them."""
+    return key_size == value_size and key_size <= 256 and key_size % 8 == 0
 
 
 def _call(function: Callable[..., Tensor], *arguments: Any, recompute: bool) -> Tensor:

@@ -75,7 +75,11 @@ class Ranks:
             assert isinstance(module, FSDPModule)
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
-            module.set_reduce_scatter_unused_params(True)  # Ranks may use different experts.
+            # Ranks may use different experts, and must still sum the same list of gradients.
+            if hasattr(module, "set_reduce_scatter_unused_params"):
+                module.set_reduce_scatter_unused_params(True)
+            else:
+                module.register_forward_hook(_start_gradients_at_zero, prepend=True)
 
     def _copy_from_first(self, module: torch.nn.Module) -> None:
         """Put the first rank's tensors of this module on every device. The others have only their shapes."""
@@ -96,6 +100,20 @@ class Ranks:
                 is_weight = isinstance(tensor, torch.nn.Parameter)
                 copies[tensor] = torch.nn.Parameter(value, tensor.requires_grad) if is_weight else value
             setattr(owner, name, copies[tensor])
+
+
+def _start_gradients_at_zero(module: torch.nn.Module, inputs: Any, output: Any) -> None:
+    """A forward hook for torch 2.11, whose FSDP leaves a weight without a gradient out of the sum."""
+    gathered = [p for p in module.parameters() if p.requires_grad and not isinstance(p, DTensor)]
+
+    def before_backward(_: Tensor) -> None:
+        for parameter in gathered:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    first = output if isinstance(output, Tensor) else output[0]
+    if first.requires_grad:
+        first.register_hook(before_backward)
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.attention_shape import heads_of
+from common.attention_shape import Heads, attention_layers
 from common.errors import first_line
 from common.models.layers import attention_windows, why_not_packable
 from learner.rows import Row
 
-from .attention import TreeAttention, UnsupportedError, has_kernel
+from .attention import TreeAttention, UnsupportedError, has_kernel, kernel_takes
 from .loading import autocast
 from .network import FAST, OWN_LOGITS, PADDED, Network, Route
 from .packing import MicroBatch, Tree
@@ -44,7 +44,7 @@ def choose_route(network: Network, device: torch.device, dtype: torch.dtype) -> 
 
     The model is probed where it lies and in its weights' own dtype, which is the sharpest test.
     """
-    route = OWN_LOGITS
+    route, config = OWN_LOGITS, network.text_config
     try:
         rows = _probe(network)
         expected = _results(network, OWN_LOGITS, rows)
@@ -55,7 +55,9 @@ def choose_route(network: Network, device: torch.device, dtype: torch.dtype) -> 
         _compare(network, _results(network, FAST, rows), expected, "layers")
         _check_layers(network, rows)
         if has_kernel(device, dtype):
-            _check_kernel(network, device, dtype)
+            for heads, slides in {(each.heads, bool(each.window)) for each in attention_layers(config)}:
+                if kernel_takes(heads.size, heads.size):
+                    _check_kernel(heads, 3 if slides else None, device, dtype)
     except Exception as error:  # A model's code may fail in any way on inputs that it does not expect.
         return route, first_line(error)
     return FAST, None
@@ -109,10 +111,9 @@ def _check_layers(network: Network, rows: list[Row]) -> None:
         raise UnsupportedError("its sliding window is applied only through a mask")
 
 
-def _check_kernel(network: Network, device: torch.device, dtype: torch.dtype) -> None:
-    """The GPU kernel against plain attention, forward and backward, in the model's own head shape."""
-    config = network.text_config
-    heads, shared_heads, size = heads_of(config)
+def _check_kernel(shape: Heads, window: int | None, device: torch.device, dtype: torch.dtype) -> None:
+    """The GPU kernel against plain attention, forward and backward, in one of the model's head shapes."""
+    heads, shared_heads, size = shape
     sequences = [np.array([0] * 150 + [branch] * 40 * branch, dtype=np.int32) for branch in range(1, 5)]
     tree = Tree(sequences)
     random = torch.Generator().manual_seed(0)
@@ -122,11 +123,10 @@ def _check_kernel(network: Network, device: torch.device, dtype: torch.dtype) ->
     )
     query, key, value = inputs
     attention = TreeAttention(tree, device, dtype)
-    for window in (None, 3) if getattr(config, "sliding_window", None) else (None,):
-        outcomes = []
-        for attend in (attention.by_kernel, attention.by_blocks):
-            output = attend(query, key, value, 0.7 * size**-0.5, window)
-            outcomes.append([output, *torch.autograd.grad(output, inputs, direction)])
-        for result, expected in zip(*outcomes, strict=True):
-            if not (result - expected).float().norm() <= 0.03 * expected.float().norm():
-                raise UnsupportedError("this GPU's variable-length attention disagrees with plain attention")
+    outcomes = []
+    for attend in (attention.by_kernel, attention.by_blocks):
+        output = attend(query, key, value, 0.7 * size**-0.5, window)
+        outcomes.append([output, *torch.autograd.grad(output, inputs, direction)])
+    for result, expected in zip(*outcomes, strict=True):
+        if not (result - expected).float().norm() <= 0.03 * expected.float().norm():
+            raise UnsupportedError("this GPU's variable-length attention disagrees with plain attention")

@@ -65,6 +65,48 @@ def test_the_env_file_alone_selects_a_users_job(tmp_path, files):
     assert list(dashboard["environment"]) == ["ROLLSTREAM_RUN"]
 
 
+@pytest.mark.parametrize("files", [CPU, GPU, ["compose.generator.yaml"]])
+def test_a_variable_of_the_projects_own_stands_unless_the_checkout_sets_it(tmp_path, files):
+    names = [
+        "HF_TOKEN",
+        "OMP_NUM_THREADS",
+        *(["CUDA_VISIBLE_DEVICES", "ROLLSTREAM_GPU_SHARE"] * (files != CPU)),
+    ]
+    (tmp_path / ".env").write_text("".join(f"{name}=1\n" for name in names))
+    for checkout, expected in (({}, "1"), (dict.fromkeys(names, "2"), "2")):
+        found = services(tmp_path, *files, REDIS_URL="redis://learner-host", **checkout)
+        assert [found["generator"]["environment"][name] for name in names] == [expected] * len(names)
+        assert all(None not in service["environment"].values() for service in found.values())
+
+
+def test_scaling_rebuilds_nothing_and_changes_no_other_service_and_gpus_have_their_own_images(tmp_path):
+    one, three, on_gpus = services(tmp_path), services(tmp_path, GENERATORS=3), services(tmp_path, *GPU)
+    three["generator"]["deploy"]["replicas"] = 1
+    assert one == three
+    for name in ("dashboard", *ROLES):
+        assert one[name]["pull_policy"] == on_gpus[name]["pull_policy"] == "never"
+        assert (one[name].get("image"), on_gpus[name]["image"]) == (None, f"rollstream-{name}-gpu")
+
+
+def test_roles_reach_the_host_and_have_room_for_a_large_model_in_shared_memory(tmp_path):
+    found = services(tmp_path, *GPU)
+    for role in ROLES:
+        assert [re.split("[=:]", host) for host in found[role]["extra_hosts"]] == [
+            ["host.docker.internal", "host-gateway"]
+        ]
+        assert int(found[role]["shm_size"]) > 2 * 70e9
+
+
+@pytest.mark.parametrize(
+    "file", ["config.yaml", "configs/job.yml", "rewards.py", "pyproject.toml", "redis.crt"]
+)
+def test_the_copy_from_a_project_without_requirements_matches_a_file_as_buildah_demands(tmp_path, file):
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).touch()
+    (patterns,) = re.findall(r"(?m)^COPY --from=project (.*) \S+$", (ROOT / "Dockerfile").read_text())
+    assert any(path for pattern in patterns.split() for path in tmp_path.glob(pattern))
+
+
 def test_the_eight_gpu_example_splits_four_and_four(tmp_path):
     text = (ROOT / "deploy" / "eight-gpus.env").read_text()
     found = services(tmp_path, **dict(re.findall(r"^(\w+)=(.*)$", text, re.MULTILINE)))
@@ -122,7 +164,11 @@ def test_the_env_example_lists_every_variable():
     text = "".join(path.read_text() for path in [*ROOT.glob("compose*.yaml"), *ROOT.glob("deploy/compose*")])
     used = {
         *re.findall(r"\$\{(\w+)", text),
-        *re.findall(r"^ +([A-Z_]+):$", text, re.MULTILINE),
+        *(
+            name
+            for path in ROOT.glob("deploy/passed-on*")
+            for name in re.findall(r"(?m)^\w+$", path.read_text())
+        ),
         "COMPOSE_FILE",
     }
     assert used == set(re.findall(r"^#(\w+)=", (ROOT / ".env.example").read_text(), re.MULTILINE))

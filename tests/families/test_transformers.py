@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig
 
 from common.models import loading
-from learner.policy.selfcheck import expected_route
+from rollstream.paths import planned_paths
 from tests.support.families import FAMILIES, make_family
 from tests.support.policies import LORA, plain_results, weighted_loss
 from tests.support.sides import CONTEXT, Sides
@@ -44,5 +44,6 @@ def test_sampler_learner_and_saved_model_agree(tmp_path, name, lora):
     sides = check_family(tmp_path, name, family, lora)
     (loaded,) = (line for line in sides.logs if line["event"] == "model loaded")
     assert (loaded["path"], sides.engine.path) == (family.learner, family.engine), sides.logs
-    route, _ = expected_route(loading.skeleton(sides.info.config, {}))
-    assert route.packed == (family.learner == "fast")
+    planned = planned_paths(sides.config, sides.info)
+    assert f"the {family.learner} path" in planned["learner"]
+    assert f"the {family.engine} path" in planned["generator"]

@@ -5,7 +5,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from common.attention_shape import Heads, attention_layers, cache_values, heads_of
+from common.attention_shape import Heads, attention_layers, cache_values
 
 SMALL = {
     "vocab_size": 64,
@@ -51,12 +51,12 @@ def test_layers_keep_their_own_heads_and_windows():
     config = transformers.AutoConfig.for_model("gemma4_text", **SMALL, **FAMILIES["gemma4_text"])
     layers = attention_layers(config)
     assert [(layer.heads.size, layer.window) for layer in layers] == [(16, 512), (32, None)] * 2
-    assert heads_of(config) == Heads(4, 2, 32)
+    assert layers[1].heads == Heads(4, 2, 32)
 
 
 def test_every_family_of_transformers_has_a_shape():
     families = set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) - {"musicgen", "musicgen_melody"}  # have no defaults
     configs = {family: transformers.AutoConfig.for_model(family) for family in families}
-    values = {family: (cache_values(config), heads_of(config)) for family, config in configs.items()}
-    assert values["mamba2"] == (0, Heads(0, 0, 0))
-    assert values["gemma3"] == values["gemma3_text"] == (2 * 26 * 4 * 256, Heads(8, 4, 256))
+    values = {family: cache_values(config) for family, config in configs.items()}
+    assert values["mamba2"] == 0
+    assert values["gemma3"] == values["gemma3_text"] == 2 * 26 * 4 * 256

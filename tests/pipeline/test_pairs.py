@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 import rollstream
 from common.config.algorithm import AlgorithmConfig
 from common.config.generator import GeneratorConfig
+from tests.support.families import FAMILIES
 from tests.support.models import DIGITS_AND_LETTERS, make_tiny_model
 from tests.support.sabotage import DIE_AFTER_STEP, SAVE_WHEN_REVIVED, same_bits
 
@@ -29,21 +30,23 @@ class Run(NamedTuple):
     dynamic: bool = False
     submitted: bool = False
     kill: bool = False
+    hybrid: bool = False
+    """A model with layers other than attention, which takes the plain path on both sides."""
 
     def __str__(self):
         return "-".join(name if on is True else on for name, on in self._asdict().items() if on)
 
 
-# No fewer will do: each algorithm needs a run on each engine.
 RUNS = [
-    Run("grpo", submitted=True, kill=True),
-    Run("grpo", "vllm", lora=True, ranks="ddp", turns=True, evaluation=True, dynamic=True),
+    Run("grpo"),
+    Run("grpo", submitted=True, kill=True, hybrid=True),
+    Run("grpo", "vllm", lora=True, ranks="ddp", turns=True, evaluation=True, dynamic=True, hybrid=True),
     Run("gdpo", ranks="fsdp", dynamic=True, submitted=True),
-    Run("gdpo", "vllm", lora=True, turns=True, evaluation=True, kill=True),
-    Run("jepo", lora=True, ranks="fsdp"),
+    Run("gdpo", "vllm", lora=True, turns=True, evaluation=True, kill=True, hybrid=True),
+    Run("jepo", lora=True, ranks="fsdp", hybrid=True),
     Run("jepo", "vllm", evaluation=True, dynamic=True, submitted=True, kill=True),
     Run("priorzero", lora=True, ranks="fsdp", turns=True, evaluation=True, submitted=True, kill=True),
-    Run("priorzero", "vllm", turns=True),
+    Run("priorzero", "vllm", turns=True, hybrid=True),
 ]
 # An algorithm, a feature and its value, and the reason.
 REFUSED = [
@@ -51,8 +54,9 @@ REFUSED = [
     ("priorzero", "turns", False, "priorzero searches in an environment"),
     ("priorzero", "dynamic", True, "dynamic_sampling would have no effect: PriorZero has its own losses"),
 ]
-# So each family meets each engine too. All four tie their embeddings.
+# All tie their embeddings.
 FAMILY = {"grpo": "llama", "gdpo": "qwen3", "jepo": "gpt2", "priorzero": "gemma3_text"}
+HYBRID = {"grpo": "lfm2", "gdpo": "granitemoehybrid", "jepo": "granitemoehybrid", "priorzero": "lfm2"}
 STEPS, GROUPS = 4, 3
 SUBMITTED = [str(number) for number in range(300, 327, 3)]
 
@@ -145,7 +149,9 @@ def test_a_pair_that_cannot_work_is_refused_at_the_start(pipeline, algorithm, fe
 def test_features_work_together(pipeline, run):
     # JEPO's is a base model with no chat template, and with few tokens so that it writes the marker.
     base = {"chat": False, "alphabet": DIGITS_AND_LETTERS} if run.algorithm == "jepo" else {}
-    model = make_tiny_model(pipeline.folder / "model", FAMILY[run.algorithm], **base)
+    family = (HYBRID if run.hybrid else FAMILY)[run.algorithm]
+    shape = FAMILIES[family].config if run.hybrid else {}
+    model = make_tiny_model(pipeline.folder / "model", family, **base, **shape)
     configure(pipeline, run).configure(model={"name": str(model)})
 
     generator = pipeline.generator()
@@ -163,7 +169,9 @@ def test_features_work_together(pipeline, run):
 
     assert {event["engine"] for event in generator.events("engine started")} == {run.engine}
     assert generator.events("the run is finished")[0]["digest"] == learner.events("finished")[0]["digest"]
-    assert learner.events("model loaded")[0]["ranks"] == (2 if run.ranks else 1)
+    (loaded,) = learner.events("model loaded")
+    assert (loaded["ranks"], loaded["path"]) == (2 if run.ranks else 1, "plain" if run.hybrid else "fast")
+    assert len(generator.events("sampler and learner agree")) == 2
     for check in (check_sampling, check_algorithm, check_model, check_turns, check_evaluation, check_prompts):
         check(pipeline, run)
     if run.kill:

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from learner.policy import attention, head
+from tests.support.families import make_family
 from tests.support.models import EOS, FAMILIES, make_tiny_model
 from tests.support.policies import (
     KL,
@@ -124,7 +125,9 @@ def flash_attention_model(query, key, value, query_bounds, key_bounds, most_quer
     """What torch's variable-length kernel computes: segment by segment, with masks aligned at the end."""
     assert query_bounds.dtype == key_bounds.dtype == torch.int32
     assert (most_queries, most_keys) == (query_bounds.diff().max(), key_bounds.diff().max())
+    assert query.shape[-1] == value.shape[-1] <= 256
     left, right = options.pop("window_size")
+    options["enable_gqa"] = True
     outputs = []
     segments = (
         query.split(query_bounds.diff().tolist()),
@@ -156,6 +159,17 @@ def test_the_gpu_kernel_gets_the_right_segments_and_is_dropped_if_it_disagrees(
     monkeypatch.setattr(attention, "has_kernel", lambda *_: True)
     assert_matches_transformers(policy, ordinary_copy(policy, folder), mixed_rows())
     assert ((15, 0) in calls) == working
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"), [("deepseek_v3", {}), ("gemma4_text", {"global_head_dim": 512})]
+)
+def test_heads_that_the_gpu_kernel_cannot_take_stay_on_the_fast_path(tmp_path, monkeypatch, family, shape):
+    monkeypatch.setattr(attention, "varlen_attn", flash_attention_model)
+    monkeypatch.setattr(attention, "has_kernel", lambda *_: True)
+    monkeypatch.setattr("learner.policy.selfcheck.has_kernel", lambda *_: True)
+    _, path, reason = loaded(make_family(tmp_path, family, **shape))
+    assert path == "fast", reason
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
