@@ -64,7 +64,7 @@ def _value(node: ast.expr) -> Any:
 
 
 def from_object(call: dict[str, Any]) -> Call:
-    arguments = next((call[key] for key in ("parameters", "arguments", "args") if key in call), {})
+    arguments: Any = next((call[key] for key in ("parameters", "arguments", "args") if key in call), {})
     name = call.get("name", call.get("tool_name", ""))
     if not name:
         raise ValueError("no name")

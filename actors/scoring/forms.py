@@ -108,12 +108,9 @@ class Trl(_ByKeyword):
         first, rows = samples[0], [self.columns(sample) for sample in samples]
         # TRL's own rewards read messages only.
         chat = isinstance(first.prompt, list) or str(inspect.getmodule(self.function)).count("'trl.rewards")
-        offered = {
-            **{
-                name: [s.answer for s in samples]
-                for name in ("solution", "ground_truth")
-                if name in self.required
-            },
+        answer_names = [name for name in ("solution", "ground_truth") if name in self.required]
+        offered: dict[str, Any] = {
+            **{name: [sample.answer for sample in samples] for name in answer_names},
             **({"reply": [_reply(sample) for sample in samples]} if "reply" in self.required else {}),
             **{name: [row[name] for row in rows] for name in rows[0]},
             **({} if first.turns is None else {"turns": [sample.turns for sample in samples]}),

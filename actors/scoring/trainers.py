@@ -12,7 +12,8 @@ def about_the_run(config: Config, rows: int | None, response_template: Any) -> d
     max_steps = None if planned is None else max(planned, 1)  # functions divide by it
     epochs_per_step = config.learner.groups_per_step / rows if rows else 0.0
     layouts = [config.data, *config.data.train, *config.data.eval.values()]
-    trainer_state = {  # the fields of transformers' TrainerState, but for the two that change with the step
+    # The fields of transformers' TrainerState, but for the two that change with the step.
+    trainer_state: dict[str, Any] = {
         "max_steps": max_steps,
         "num_train_epochs": max_steps and max(math.ceil(round(max_steps * epochs_per_step, 9)), 1),
         "train_batch_size": config.learner.groups_per_step * config.sampling.group_size,

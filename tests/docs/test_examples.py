@@ -1,6 +1,7 @@
 """Each page, followed as written. A tiny model stands in, and long runs are cut to a few steps."""
 
 import json
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -21,8 +22,9 @@ def test_the_tutorial(reader):
     reader.follow("tutorial.md", "learner.steps=1", "evaluation.max_prompts=8")
     *_, check, run, use = reader.processes
     assert "train.csv: 548 rows; prompt from the template, answer from 'Count'" in check.stdout
-    assert "right: 1, 1, 1" in check.stdout
-    assert "Warnings" not in check.stdout
+    assert re.search(r"\n  right +1 +0 +0 +0\.\d+ +0\n", check.stdout)
+    assert "'right' pays these as much as the row's own answer: the prompt repeated" in check.stdout
+    assert len(check.stdout.partition("Warnings\n")[2].partition("\n\n")[0].splitlines()) == 1
     for line in ("Held out: test (8 prompts)", "pass@1", "Change in reward, prompt by prompt"):
         assert line in run.stdout
     assert use.stdout and "Ann has 15 books" not in use.stdout, "only the reply is printed"
@@ -30,7 +32,8 @@ def test_the_tutorial(reader):
 
 def test_coming_from_trl(reader):
     reader.follow("from-trl.md", "learner.steps=1", "sampling.max_new_tokens=8")
-    assert "'accuracy_reward' gave 0 for every reference answer" in reader.processes[0].stdout
+    warnings = reader.processes[0].stdout.partition("Warnings")[2]
+    assert "'brief' pays these as much" in warnings and "accuracy_reward" not in warnings
     [step] = read_lines(reader.folder / "runs/from-trl/metrics.jsonl")
     assert (step["rewards/accuracy_reward/mean"], step["rewards/brief/mean"], step["reward"]) == (0, 1, 0.5)
     assert 0 < step["words"] <= 8
@@ -55,7 +58,7 @@ def test_coming_from_verl(reader):
     for name, numbers in {"train": range(8), "test": range(8, 10)}.items():
         verl_rows(reader.folder / f"gsm8k/{name}.parquet", [(f"{n} + 1?", str(n + 1)) for n in numbers])
     reader.follow("from-verl.md", "learner.steps=1", "learner.groups_per_step=4", "sampling.max_new_tokens=8")
-    assert "'compute_score' gave 0 for every reference answer" in reader.processes[0].stdout
+    assert "'compute_score' pays nothing" not in reader.processes[0].stdout
     [step] = read_lines(reader.folder / "runs/from-verl/metrics.jsonl")
     assert step["rewards/compute_score/acc/mean"] == step["eval/test/rewards/compute_score/format/mean"] == 0
 

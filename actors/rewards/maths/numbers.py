@@ -104,7 +104,7 @@ def _value(match: re.Match[str]) -> Fraction | None:
     if match["period"]:
         start, period = match["start"], match["period"]
         shift = 10 ** len(start.partition(".")[2])
-        return _exact(f"0{start}") + _exact(period) / (10 ** len(period) - 1) / shift
+        return _exact(f"0{start}") + Fraction(_exact(period), (10 ** len(period) - 1) * shift)
     if top := match["top"] or match["top2"]:
         whole, bottom = match["whole"] or match["whole2"], _exact(match["bottom"] or match["bottom2"])
         if not bottom or (whole and not (top.isdigit() and _exact(top) < bottom)):
