@@ -1,11 +1,14 @@
 """Checkpoints: whole or absent, checked when read, and only the last few kept."""
 
+import contextlib
 import json
 import shutil
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 
 from common.config import Config
+from common.config.learner import LearnerConfig
 from common.errors import InputError, RunError
 from learner.files import new_folder, step_name
 from learner.trainer import Trainer
@@ -84,10 +87,17 @@ class Checkpoints:
         shutil.rmtree(damaged, ignore_errors=True)
         self.path(version).rename(damaged)
 
-    def rotate(self, keep: int) -> int:
-        """Remove old checkpoints. Returns the oldest version that a restart may fall back to."""
+    def learner_settings(self, version: int) -> LearnerConfig | None:
+        """Those that a checkpoint was trained with, if they can be read."""
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            manifest = json.loads((self.path(version) / _MANIFEST).read_text())
+            return LearnerConfig.model_validate(manifest["config"]["learner"])
+        return None
+
+    def rotate(self, keep: int, spare: Collection[int] = ()) -> int:
+        """Remove old checkpoints but `spare`. Returns the oldest version that a restart may fall back to."""
         versions = self.versions()
-        for version in versions[:-keep]:
+        for version in set(versions[:-keep]) - set(spare):
             path = self.path(version)
             shutil.rmtree(path.rename(path.with_name(f".{path.name}.old")))
         # Until there are enough, the starting model serves as one.

@@ -42,6 +42,8 @@ class Stepped(Message):
     without_signal: list[str]
     """Groups that only filled the batch, once dynamic sampling had waited long enough."""
     skipped_updates: int = 0
+    stall: str = ""
+    """Why the step taught nothing, if it did not."""
 
 
 class Submitted(Message):
@@ -92,6 +94,10 @@ class Ledger(Message):
     abandoned_prompts: int = 0
     """Prompts whose second task was dropped too."""
     skipped_updates: int = 0
+    stalled_steps: int = 0
+    """The latest steps that taught nothing, in a row."""
+    stall: str = ""
+    """Why the last of them did not."""
     # By oldest version, so that the question after each arrival does not go through all that is in flight.
     _waiting_counts: Counter[int] = PrivateAttr(default_factory=Counter)
     _ready_counts: Counter[int] = PrivateAttr(default_factory=Counter)
@@ -204,6 +210,7 @@ class Ledger(Message):
         for task_id in event.without_signal:
             self._drop(task_id, "no_signal")
         self.skipped_updates += event.skipped_updates
+        self.stalled_steps, self.stall = self.stalled_steps + 1 if event.stall else 0, event.stall
         self.filtered = []
         self.version += 1
 

@@ -1,14 +1,14 @@
 """The learner's main loop. Receiving, issuing and publishing run in threads beside it."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import structlog
 
 from common.config import Config
 from common.messages import Scored
 from learner.algorithms import StepResult
-from learner.checkpoints import Checkpoints
+from learner.checkpointer import Checkpointer
 from learner.data import TrainingData
 from learner.evaluator import Evaluator
 from learner.files import step_name
@@ -28,6 +28,7 @@ from learner.records import (
 )
 from learner.roster import Roster
 from learner.run_folder import RunFolder
+from learner.stalls import Stalls
 from learner.state import State, Stopped
 from learner.trainer import Trainer
 
@@ -47,7 +48,8 @@ class Loop:
     info: ModelInfo
     data: TrainingData
     folder: RunFolder
-    checkpoints: Checkpoints
+    checkpointer: Checkpointer
+    stalls: Stalls
     state: State
     trainer: Trainer
     publisher: Publisher
@@ -56,7 +58,6 @@ class Loop:
     problems: Problems
     roster: Roster
     monitor: Monitor
-    _checkpointed: float = field(default_factory=time.monotonic)
     _last_step: float = 0
 
     def run(self) -> None:
@@ -70,15 +71,17 @@ class Loop:
             while batch := self._wait_for_batch():
                 with profiled(profile, self.state.ledger.version + 1, self.folder.path / "profiles"):
                     self._step(batch, evaluated)
+                self.stalls.check_limit(self.state.ledger)
                 self._publish()
                 self._do_what_is_due()
                 evaluated = {}
-            self._checkpoint()
+            self.stalls.check_limit(self.state.ledger, at_end=True)
+            self.checkpointer.write()
             if after := self.evaluator.after_training():
                 self.folder.amend_last_step(after)
                 self.monitor.record({"step": self.state.ledger.version, **after})
         except Stopped:
-            self._checkpoint()
+            self.checkpointer.write()
             raise
 
     def _wait_for_batch(self) -> list[Scored]:
@@ -97,6 +100,7 @@ class Loop:
         step, (batch, without_signal) = ledger.version + 1, self._with_and_without_signal(groups)
         evaluated = evaluated | self.evaluator.collect()
         result = self.trainer.train(batch, ledger.version)
+        self.stalls.check_new_weights(ledger)
         kept = batch[: self.config.run.samples_per_step]
         samples = sample_records(step, kept, result.advantages, self.trainer.algorithm, self.info.tokenizer)
         trained = [scored.group.task.id for scored in batch]
@@ -106,7 +110,10 @@ class Loop:
             self.folder.append_step(metrics, samples)
             self.state.commit(
                 Stepped(
-                    trained=trained, without_signal=without_signal, skipped_updates=result.skipped_updates
+                    trained=trained,
+                    without_signal=without_signal,
+                    skipped_updates=result.skipped_updates,
+                    stall=self.stalls.cause(result, metrics),
                 )
             )
             self.state.running_batch = None
@@ -151,29 +158,8 @@ class Loop:
 
     def _do_what_is_due(self) -> None:
         learner, version = self.config.learner, self.state.ledger.version
-        if (
-            version % learner.checkpoint_every == 0
-            or time.monotonic() - self._checkpointed > learner.checkpoint_every_s
-        ):
-            self._checkpoint()
+        self.checkpointer.write_if_due()
         kept = self.folder.models / step_name(version)
         if learner.keep_model_every and version % learner.keep_model_every == 0 and not kept.exists():
             self.trainer.save_model(kept)
         self.evaluator.begin_if_due()
-
-    def _checkpoint(self) -> None:
-        version, self._checkpointed = self.state.ledger.version, time.monotonic()
-        if version == 0 or version in self.checkpoints.versions():
-            return
-        try:
-            # The segment comes first: a checkpoint without one could not be resumed from.
-            with self.state.changed:
-                self.state.journal.begin_segment(self.state.ledger)
-            self.checkpoints.save(self.trainer, self.config, version)
-        except OSError as error:
-            log.error(
-                "checkpoint not written; the last one and the journal still hold the run", error=str(error)
-            )
-            return
-        self.state.journal.trim(before=self.checkpoints.rotate(self.config.learner.keep_checkpoints))
-        log.info("checkpoint written", step=version)

@@ -19,6 +19,7 @@ from common.keys import Keys
 from common.messages import Prompt, Settings
 from learner import hub_commits
 from learner.changes import changes, refuse_fixed_changes
+from learner.checkpointer import Checkpointer
 from learner.checkpoints import Checkpoints
 from learner.data import TrainingData, read_held_out
 from learner.departures import Departures
@@ -38,6 +39,7 @@ from learner.receiver import Receiver
 from learner.recovery import recover
 from learner.roster import Roster
 from learner.run_folder import RunFolder
+from learner.stalls import Stalls
 from learner.state import State, Stopped
 from learner.submissions import Submissions
 from learner.trainer import Trainer
@@ -93,8 +95,10 @@ class _Learner:
         )
         stack.enter_context(self.lease.held())
         self.trainer = Trainer(config, self.info)
+        self.stalls = Stalls(config, self.trainer, self.checkpoints)
         self.state = State(recover(config, self.trainer, journal, self.checkpoints, progressed), journal)
         self._adopt_settings()
+        self.stalls.check_resumed_weights(self.state.ledger)
         self._assemble()
 
     def _adopt_settings(self) -> None:
@@ -126,12 +130,15 @@ class _Learner:
         tensors = trainer.sampler_tensors(frozen=True)
         self.publisher = Publisher(lease, config, state.ledger.version, tensors, prober.measure())
         trainer.policy.before_update = self.publisher.wait_until_read
+        checkpointer = Checkpointer(config, self.checkpoints, state, trainer)
+        self.monitor.standing += [lambda: self.stalls.trouble(state.ledger), lambda: checkpointer.trouble]
         self.loop = Loop(
             config=config,
             info=self.info,
             data=self.data,
             folder=self.folder,
-            checkpoints=self.checkpoints,
+            checkpointer=checkpointer,
+            stalls=self.stalls,
             state=state,
             trainer=trainer,
             publisher=self.publisher,

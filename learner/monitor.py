@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -45,6 +45,8 @@ class Monitor:
         self._trackers = Trackers(self._config, folder.path)
         self._warned: dict[str, float] = {}
         self._status: dict[str, Any] = {}
+        self.standing: list[Callable[[], Trouble | None]] = []
+        """Asked at each report, for the troubles that other parts of the learner know of."""
         problems.restore(folder.read_json("status.json"))
 
     def record(self, metrics: dict[str, Any]) -> None:
@@ -63,7 +65,7 @@ class Monitor:
             # The signal that stops the learner has often stopped its workers too.
             passing = self._pipeline_troubles(now) if running and not self._state.stop_requested else ()
             troubles = [replace(each, lasting=False) for each in passing]
-            troubles += self._training_troubles
+            troubles += [*filter(None, (ask() for ask in self.standing)), *self._training_troubles]
             status = {"phase": phase, "error": error, **self._progress(), **self._pipeline(running)}
         troubles += self._trackers.troubles()
         self._status = status | {"warnings": [asdict(trouble) for trouble in troubles]}

@@ -75,6 +75,10 @@ class Trainer:
         return self.policy.score(rows)
 
     @_on_every_rank
+    def weight_norm(self) -> float:
+        return self.policy.weight_norm()
+
+    @_on_every_rank
     def sampler_tensors(self, *, frozen: bool = False) -> Iterable[tuple[str, Tensor]]:
         return self.policy.sampler_tensors(frozen=frozen)
 

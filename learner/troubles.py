@@ -65,6 +65,15 @@ def _failing_reward(history: History, config: Config) -> Iterator[Trouble]:
         )
 
 
+def _skipping(history: History, config: Config) -> Iterator[Trouble]:
+    if (lines := history.last(_SOME_STEPS + 1)) and (skipped := _rise(lines, "skipped_updates")) >= 3:
+        yield Trouble(
+            "skipped_updates",
+            f"{skipped:.0f} updates of the last {_SOME_STEPS} steps were skipped for a non-finite gradient",
+            "Lower learner.learning_rate, look for huge rewards, or try model.dtype=float32.",
+        )
+
+
 def _mastered(history: History) -> bool:
     """Whether the reward has come over half of the way from its start to the best that was seen.
 
@@ -195,6 +204,7 @@ def _share_too_stale(line: Line) -> float:
 _RULES = (
     _constant_reward,
     _failing_reward,
+    _skipping,
     _no_signal,
     _truncated,
     _malformed,

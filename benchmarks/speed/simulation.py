@@ -188,7 +188,7 @@ class _Simulation:
     def _config(self, setup: Setup, run_dir: Path, seed: int) -> Config:
         return Config.model_validate(
             {
-                "run": {"dir": str(run_dir), "seed": seed, "samples_per_step": 0},
+                "run": {"dir": str(run_dir), "seed": seed, "samples_per_step": 0, "max_stalled_steps": None},
                 "model": {"name": str(self._folder / "model"), "dtype": "float32"},
                 "data": {"train": str(self._folder / "train.jsonl")},
                 "rewards": [{"use": "length"}],

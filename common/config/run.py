@@ -33,6 +33,8 @@ class RunConfig(Section):
     """Silence after which the learner counts as dead and another may take over."""
     max_failures: int = Field(16, ge=1)
     """The run stops when this many tasks in a row fail, or one reward fails in this many groups in a row."""
+    max_stalled_steps: int | None = Field(20, ge=1)
+    """The run stops when this many steps in a row have no gradient, or none that is finite. `null`: never."""
 
     @property
     def label(self) -> str:

@@ -158,6 +158,11 @@ class Policy:
         self._optimizer.zero_grad()
         return norm
 
+    def weight_norm(self) -> float:
+        """Of the weights that training changes."""
+        self._ranks.meet()
+        return float(whole(torch.nn.utils.get_total_norm(self._parameters.values())))
+
     def sampler_tensors(self, *, frozen: bool = False) -> Iterable[tuple[str, Tensor]]:
         """Copies of the weights that training changes, and with `frozen` the others, by checkpoint name.
 

@@ -1,0 +1,149 @@
+"""A run that has stopped learning says so, stops, and keeps a way back."""
+
+import json
+import re
+import shlex
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.support.monitoring import undocumented, warnings_of
+
+SPOILED_GRADIENT = """
+from learner.policy import Policy
+
+update = Policy.update
+
+def spoiled(self, rate):
+    for parameter in self._parameters.values():
+        parameter.grad.fill_(float("{}"))
+    return update(self, rate)
+
+Policy.update = spoiled
+"""
+
+AS_AN_EARLIER_RELEASE = """
+import os
+from learner.loop import Loop
+from learner.stalls import Stalls
+
+Stalls.check_new_weights = lambda *_: None
+Loop._publish = lambda self: (self.checkpointer.write(), os._exit(9))
+"""
+
+CHECKPOINTS_FAIL_WHILE_THE_FILE_EXISTS = """
+import errno, os
+from learner.policy import Policy
+
+save = Policy.save_state
+
+def save_or_fail(self, folder):
+    if os.path.exists("full"):
+        raise OSError(errno.ENOSPC, "No space left on device")
+    save(self, folder)
+
+Policy.save_state = save_or_fail
+"""
+
+
+@pytest.fixture
+def trained(pipeline):
+    """Ten healthy steps, and workers that wait for more."""
+    pipeline.configure(data={"epochs": 100}, learner={"steps": 10, "checkpoint_every": 5}).train()
+    pipeline.configure(learner={"steps": 40})
+    pipeline.reward_worker(), pipeline.generator()
+    return pipeline
+
+
+def checkpoints(project):
+    return sorted(int(path.name[5:]) for path in (project.run_dir / "checkpoints").iterdir())
+
+
+def failure(project, learner):
+    error = learner.finish(1).stderr.partition("\nError: ")[2].strip()
+    assert (project.status()["phase"], project.status()["error"]) == ("failed", error)
+    assert not project.summary()["finished"]
+    return error
+
+
+def way_back(error):
+    program, command, *arguments = shlex.split(re.search(r"To go back to step 10, run `(.+)`", error)[1])
+    assert (program, command) == ("rollstream", "run")
+    return arguments
+
+
+def test_weights_that_blow_up_reach_no_file_and_no_generator(trained):
+    for settings in (["1e5"], ["1e30"], ["3e37", "learner.weight_decay=100"]):
+        learner = trained.learner(f"learner.learning_rate={settings[0]}", *settings[1:])
+        error = failure(trained, learner)
+        assert error.startswith("Step 11 ruined the weights")
+        assert checkpoints(trained) == [5, 10] and len(trained.metrics()) == 10
+    generator = trained.processes[-4]
+    assert generator.popen.poll() is None and not generator.events("weights swapped")
+
+    trained.start("learner", *way_back(error), "learner.steps=2").finish()
+    branch = [json.loads(line) for line in (trained.folder / "run-from-10/metrics.jsonl").open()]
+    assert [(line["learning_rate"], line["grad_norm"] > 0) for line in branch] == [(3e-3, True)] * 2
+
+    trained.train("learner.steps=12")
+    assert all(
+        each.isfinite().all() for each in load_file(trained.run_dir / "model/model.safetensors").values()
+    )
+
+
+def test_a_resume_of_weights_that_are_ruined_already_names_the_last_sound_checkpoint(trained):
+    ruinous = ["learner.learning_rate=3e37", "learner.weight_decay=100"]
+    trained.learner(*ruinous, sabotage=AS_AN_EARLIER_RELEASE).finish(9)
+    error = failure(trained, trained.learner(*ruinous))
+    assert error.startswith("The weights of step 11 are ruined")
+    assert way_back(error)[-2:] == ["learner.learning_rate=0.003", "learner.weight_decay=0"]
+
+
+def test_steps_without_a_gradient_end_the_run_and_spare_its_last_healthy_checkpoint(trained):
+    trained.configure(rewards=[{"use": "rewards.py:noise"}], learner={"keep_checkpoints": 2})
+    # One good step proves the checkpoint of step 10.
+    sabotage = SPOILED_GRADIENT.format("nan").replace("Policy.update = spoiled", "")
+    sabotage += "Policy.update = lambda *args: (setattr(Policy, 'update', spoiled), update(*args))[1]"
+    error = failure(trained, trained.learner(sabotage=sabotage))
+    assert error.startswith(
+        "The run has learned nothing in its last 20 steps: the gradient was not finite."
+    ) and way_back(error)
+    assert checkpoints(trained) == [10, 25, 30] and len(trained.metrics()) == 31
+    expected = {"stalled", "skipped_updates"}
+    assert expected <= warnings_of(trained).keys() and not undocumented(expected, "Warnings")
+
+    # A supervisor's restart does not begin the count again, but a mended run goes on.
+    again = trained.learner("algorithm.max_staleness=1", sabotage=SPOILED_GRADIENT.format(0))
+    assert "its last 23 steps: the gradient was 0." in failure(trained, again)
+    trained.learner().finish()
+    assert "stalled" not in warnings_of(trained) and checkpoints(trained) == [35, 40]
+
+
+def test_a_solved_task_is_no_stall_but_a_reward_that_never_varies_is(pipeline):
+    with (pipeline.folder / "rewards.py").open("a") as file:
+        file.write("\ndef solved(completions, trainer_state, **_):\n")
+        file.write(
+            "    return [1.0 if trainer_state.global_step else random.random() for _ in completions]\n"
+        )
+    pipeline.configure(run={"max_stalled_steps": 3}, algorithm={"max_staleness": 0})
+    pipeline.train("rewards.0.use=rewards.py:solved", "run.dir=solved")
+
+    pipeline.reward_worker(), pipeline.generator()
+    error = failure(pipeline, pipeline.learner("rewards.0.use=rewards.py:constant"))
+    assert "last 3 steps: no group's rewards differed" in error and "No step has had a gradient yet" in error
+    pipeline.learner("rewards.0.use=rewards.py:constant", "run.max_stalled_steps=null").finish()
+    assert "stalled" in warnings_of(pipeline)
+
+
+def test_a_failed_checkpoint_is_a_warning_until_one_is_written(pipeline):
+    pipeline.configure(rewards=[{"use": "rewards.py:noise"}], data={"epochs": 10**6})
+    pipeline.configure(learner={"steps": 10**6, "checkpoint_every": 2})
+    pipeline.reward_worker(), pipeline.generator()
+    learner = pipeline.learner(sabotage=CHECKPOINTS_FAIL_WHILE_THE_FILE_EXISTS)
+    learner.wait_for_event("checkpoint written")
+    (pipeline.folder / "full").touch()
+    learner.wait_for(lambda: "checkpoint_failed" in warnings_of(pipeline))
+    assert "could not be written ([Errno 28] No space left" in pipeline.start("status", "run").finish().stdout
+    assert not undocumented(["checkpoint_failed"], "Warnings")
+    (pipeline.folder / "full").unlink()
+    learner.wait_for(lambda: "checkpoint_failed" not in warnings_of(pipeline))
