@@ -68,8 +68,8 @@ BREAKS = {
     ),
     "swap-skips-the-tied-head": Break(
         "actors/engines/vllm/worker.py",
-        "if name not in weights:",
-        "if False:",
+        'f"{name}.weight" not in weights:',
+        "False:",
         "tests/engines/test_contract.py::test_log_probs_match_the_model_before_and_after_a_swap[vllm-llama-1.0]",
     ),
     "digest-is-not-checked": Break(

@@ -86,7 +86,8 @@ def test_a_killed_run_resumes_whole(killed):
     assert sorted(int(sample["answer"]) for sample in killed.samples()) == list(range(24))
     assert killed.summary()["ledger"] == {"issued": 24, "trained": 24, "dropped": {}, "in_flight": 0}
     assert killed.metrics()[:5] == lines_before
-    assert {change["key"]: change["new"] for change in read_lines(run / "changes.jsonl")} == changed
+    new_defaults = {"learner.gradient_checkpointing": "auto", "learner.micro_batch_tokens": "auto"}
+    assert {each["key"]: each["new"] for each in read_lines(run / "changes.jsonl")} == changed | new_defaults
     assert "eval/test/reward_change" in killed.summary()["evaluation"]["after"], (
         "the first scores still count"
     )
