@@ -49,6 +49,8 @@ def choose_route(network: Network, device: torch.device, dtype: torch.dtype) -> 
         rows = _probe(network)
         expected = _results(network, OWN_LOGITS, rows)
         _compare(network, _results(network, PADDED, rows), expected, "logits")
+        with network.model.get_decoder().register_forward_hook(_amplify):
+            _compare(network, _results(network, PADDED, rows), _results(network, OWN_LOGITS, rows), "logits")
         route = PADDED
         if reason := expected_route(network.model)[1]:
             return route, reason
@@ -61,6 +63,11 @@ def choose_route(network: Network, device: torch.device, dtype: torch.dtype) -> 
     except Exception as error:  # A model's code may fail in any way on inputs that it does not expect.
         return route, first_line(error)
     return FAST, None
+
+
+def _amplify(decoder: torch.nn.Module, inputs: object, output: Any) -> None:
+    """A cap on the logits shows only in large ones, and random tokens give few of those."""
+    output[0].mul_(16)
 
 
 def _probe(network: Network) -> list[Row]:

@@ -8,14 +8,16 @@ import torch
 from safetensors.torch import load, save
 
 from common.errors import RunError
-from tests.support.engines import CONTEXT, STOP_IDS, Bench, prompt_of
+from tests.support.engines import CONTEXT, HYBRID, STOP_IDS, Bench, prompt_of
 from tests.support.episodes import check_exact_tokens
 from tests.support.models import FAMILIES
 from tests.support.policies import plain_results, row
 
 CLOSE = 1e-3
+FINAL_NORMS = ("ln_f.weight", "model.norm.weight", "embedding_norm.weight")
 CASES = [
     *(pytest.param(("transformers", family), id=f"transformers-{family}") for family in FAMILIES),
+    pytest.param(("transformers", "lfm2"), id="transformers-plain"),
     pytest.param(("vllm", "llama"), id="vllm-llama", marks=pytest.mark.vllm),
 ]
 
@@ -23,7 +25,8 @@ CASES = [
 @pytest.fixture(scope="module", params=CASES)
 def bench(request, tmp_path_factory):
     engine, family = request.param
-    bench = Bench(tmp_path_factory.mktemp(engine), family, engine=engine, version=3, max_completions=32)
+    folder, shape = tmp_path_factory.mktemp(engine), HYBRID if family == "lfm2" else None
+    bench = Bench(folder, family, shape, engine=engine, version=3, max_completions=32)
     yield bench
     bench.close()
 
@@ -173,7 +176,7 @@ def test_rewriting_the_file_changes_nothing_until_the_swap(bench):
 def test_a_failed_load_is_an_error_and_keeps_the_version(bench, damage):
     data = bench.other_weights()[1]
     weights = load(data)
-    del weights[max(name for name in weights if "mlp" in name)]
+    del weights[max(name for name in weights if "mlp" in name or "feed_forward" in name)]
 
     async def scenario():
         task = await bench.running(prompt_of(8), max_new_tokens=30)
@@ -273,7 +276,7 @@ def test_cancelling_frees_the_engine_and_leaves_other_requests_alone(bench):
 
 def test_a_nan_log_prob_fails_the_request_and_not_the_engine(bench):
     weights = load(bench.other_weights()[1])
-    weights[max(name for name in weights if "ln_f" in name or "model.norm" in name)].fill_(torch.nan)
+    weights[max(name for name in weights if name.endswith(FINAL_NORMS))].fill_(torch.nan)
     bench.run(bench.swap(save(weights, {"format": "pt"})))
     with pytest.raises(ValueError, match="not finite"):
         bench.sample(prompt_of(5))

@@ -10,7 +10,7 @@ from safetensors.torch import load, save
 from actors.engines import watchdog
 from actors.engines.sampler import draw
 from common.errors import RunError
-from tests.support.engines import Bench, prompt_of
+from tests.support.engines import HYBRID, Bench, prompt_of
 
 
 @pytest.fixture
@@ -33,9 +33,9 @@ def test_the_seed_alone_decides_the_samples(make_bench):
     assert tokens(1) == tokens(1) != tokens(2)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "lfm2"])
 def test_the_cache_is_recomputed_on_request(make_bench, family):
-    make_bench(family, recompute_cache=True).check_recomputed_cache()
+    make_bench(family, HYBRID if family == "lfm2" else None, recompute_cache=True).check_recomputed_cache()
 
 
 @pytest.mark.parametrize(

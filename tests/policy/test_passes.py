@@ -121,6 +121,12 @@ def test_a_change_to_the_logits_that_we_do_not_know_is_noticed(tmp_path, monkeyp
     assert_matches_transformers(policy, ordinary_copy(policy, folder), mixed_rows(), 0.5)
 
 
+def test_a_cap_on_the_logits_is_noticed_while_they_are_still_far_below_it(tmp_path):
+    folder = make_tiny_model(tmp_path, "recurrent_gemma", num_hidden_layers=3, lru_width=64)
+    policy, _, reason = loaded(folder)
+    assert "logits" in reason and not policy._route.chunked
+
+
 def flash_attention_model(query, key, value, query_bounds, key_bounds, most_queries, most_keys, **options):
     """What torch's variable-length kernel computes: segment by segment, with masks aligned at the end."""
     assert query_bounds.dtype == key_bounds.dtype == torch.int32

@@ -14,6 +14,8 @@ from tests.support.models import EOS, make_tiny_model
 
 CONTEXT = 320
 STOP_IDS = [EOS, 106]
+HYBRID = {"layer_types": ["conv", "full_attention"]}
+"""Of an LFM2, which takes the plain path."""
 
 
 def engine_start(folder, *, seed=0, version=0, dtype="float32", options=None, **generator):
