@@ -32,7 +32,7 @@ CASES = [(name, way) for name in FAMILIES for way in SPREAD if EVERY or name in 
 
 
 def scoring_gaps(sides):
-    prompt, ending = prompt_of(40), prompt_of(20, seed=1)
+    prompt, ending = prompt_of(100), prompt_of(20, seed=1)
     (scored,) = sides.run(sides.engine.score(prompt, [ending]))
     return (sides.policy.score([row(prompt, ending)])[0] - torch.tensor(scored.log_probs)).abs()
 

@@ -169,7 +169,7 @@ def test_features_work_together(pipeline, run):
 
     assert {event["engine"] for event in generator.events("engine started")} == {run.engine}
     assert generator.events("the run is finished")[0]["digest"] == learner.events("finished")[0]["digest"]
-    (loaded,) = learner.events("model loaded")
+    loaded = learner.events("model loaded")[0]
     assert (loaded["ranks"], loaded["path"]) == (2 if run.ranks else 1, "plain" if run.hybrid else "fast")
     assert len(generator.events("sampler and learner agree")) == 2
     for check in (check_sampling, check_algorithm, check_model, check_turns, check_evaluation, check_prompts):

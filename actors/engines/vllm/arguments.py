@@ -11,7 +11,8 @@ from common.engine_memory import GPU_COMPLETIONS
 
 from ...gpu_claim import memory_share
 from ..interface import EngineStart
-from .cache_size import CPU_BLOCK, cpu_cache_bytes, gpu_cache_bytes
+from .cache_size import CPU_BLOCK, cpu_cache_bytes, gpu_cache_bytes, recurrent_layers
+from .support import read_config
 
 LOAD_FORMAT = "rollstream"
 """The name of the loader in `worker.py`."""
@@ -77,6 +78,8 @@ def _user_sizes_cache(start: EngineStart) -> bool:
 
 def _cpu_defaults(start: EngineStart, capacity: int) -> dict[str, Any]:
     defaults: dict[str, Any] = {"enforce_eager": True, "block_size": CPU_BLOCK}
+    if recurrent_layers(read_config(start)):  # a CPU's scan cannot save the state at the end of a prefix
+        defaults["enable_prefix_caching"] = False
     if "gpu_memory_utilization" not in start.settings.config.generator.vllm:  # there, a share of the RAM
         defaults["kv_cache_memory_bytes"] = cpu_cache_bytes(start, capacity)
     return defaults

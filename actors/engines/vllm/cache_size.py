@@ -75,8 +75,12 @@ def _values_by_part(weights_file: Path) -> Counter[str]:
     return parts
 
 
+def recurrent_layers(config: Any) -> int:
+    return int(
+        max(getattr(config.get_text_config(), "num_hidden_layers", 0) - len(attention_layers(config)), 0)
+    )
+
+
 def _state_bytes(config: Any) -> int:
     """An allowance for one completion's recurrent states, which are float32. vLLM keeps two of each."""
-    text = config.get_text_config()
-    recurrent_layers = max(getattr(text, "num_hidden_layers", 0) - len(attention_layers(config)), 0)
-    return int(recurrent_layers * 2 * (2 * text.hidden_size * 128 * 4))
+    return int(recurrent_layers(config) * 2 * (2 * config.get_text_config().hidden_size * 128 * 4))
