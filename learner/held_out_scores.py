@@ -85,11 +85,19 @@ def _values_by_prompt(groups: Sequence[Scored], name: str) -> list[list[float]]:
     return [values for scored in groups if (values := _scored(scored.scores.rewards.get(name, [])))]
 
 
+def _correct_reward(scored: Scored, config: Config) -> str:
+    """By default the first that is for this row. One for other sources leaves no score and no error."""
+    called = {error.reward for error in scored.scores.errors}
+    called |= {name.partition("/")[0] for name, values in scored.scores.rewards.items() if _scored(values)}
+    own = (reward.label for reward in config.rewards if not reward.sources or reward.label in called)
+    return config.evaluation.correct_reward or next(own, "")
+
+
 def _pass_rates(groups: Sequence[Scored], config: Config) -> dict[str, float]:
-    name = config.evaluation.correct_reward or next((reward.label for reward in config.rewards), "")
     counts = [
         (len(values), sum(value >= config.evaluation.correct_at for value in values))
-        for values in _values_by_prompt(groups, name)
+        for scored in groups
+        for values in _values_by_prompt([scored], _correct_reward(scored, config))
     ]
     size = groups[0].group.task.group_size
     scores: dict[str, float] = {}

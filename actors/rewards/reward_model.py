@@ -80,6 +80,8 @@ class RewardModel(BuiltIn):
         prompt, text = sample.prompt, sample.marks.tagged(sample.text)
         if self._tokenizer.chat_template:
             turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            if turns and turns[-1]["role"] == "assistant":  # the reply continues it
+                turns, text = turns[:-1], turns[-1]["content"] + text
             turns = [*turns, {"role": "assistant", "content": text}]
             return self._tokenizer.apply_chat_template(turns, tokenize=False), True
         if not isinstance(prompt, str):

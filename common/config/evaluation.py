@@ -19,4 +19,4 @@ class EvaluationConfig(Section):
     correct_at: float = 1.0
     """pass@k counts a completion as right when its reward is at least this."""
     correct_reward: str | None = None
-    """The reward that pass@k reads. Default: the first."""
+    """The reward that pass@k reads. Default: the first that is for the row's source."""

@@ -35,6 +35,15 @@ def test_unscored_completions_and_prompts_are_left_out_and_counted():
     assert (scores["prompts"], scores["unscored_prompts"]) == (4, 1)
 
 
+def test_pass_at_k_reads_the_first_reward_that_is_for_each_row():
+    rewards = [{"use": "math", "sources": "a"}, {"use": "exact_match", "sources": "b"}, {"use": "finished"}]
+    config = Config.model_validate(plain_config().model_dump() | {"rewards": rewards})
+    rows = [([1, 0], [None, None]), ([None, None], [0, 0]), ([None, None], [None, None])]
+    groups = [scored(task(n), math=a, exact_match=b, finished=[1, 1]) for n, (a, b) in enumerate(rows)]
+    groups[2].scores.errors.append(RewardError(reward="math", completions=[0, 1], traceback="it failed"))
+    assert held_out_scores(groups, prompt_means(groups, [[1, 1]] * 3), config)["pass@1"] == 0.25
+
+
 def test_the_interval_is_over_prompts_so_more_copies_of_a_completion_do_not_narrow_it():
     few, many = (scores_of([[float(n % 2)] * size for n in range(100)]) for size in (1, 16))
     assert (many["reward/low"], many["reward/high"]) == (few["reward/low"], few["reward/high"])

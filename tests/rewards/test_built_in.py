@@ -170,6 +170,8 @@ def test_reward_model_gives_the_classifiers_output(tmp_path, tiny_model):
     assert values("reward_model", cutting, [long], prompt="Q") == [
         {"score": expected(long, 20), "truncated": 1}
     ]
+    begun = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "So "}]
+    assert values("reward_model", cutting, ["no"], prompt=begun)[0]["score"] == expected("So no")
 
 
 def test_a_missing_extra_is_installed_from_the_checkout(monkeypatch):
