@@ -47,27 +47,33 @@ def yardstick(config: Config, prompts: dict[str, list[Prompt]]) -> str:
 
 
 class Evaluation:
-    def __init__(
-        self, config: Config, prompts: dict[str, list[Prompt]], step: int, beside_training: bool
-    ) -> None:
+    """It begins as one that runs beside training: of the model alone, and with few tasks in flight."""
+
+    def __init__(self, config: Config, prompts: dict[str, list[Prompt]], step: int) -> None:
         self.step = step
         self.waiting: dict[str, Group] = {}
-        players: list[Player] = ["prior"]
-        if config.algorithm.name == "priorzero" and not beside_training:  # there, `reward` shows the search
-            players += dict.fromkeys(config.algorithm.priorzero.compare)
-        self.done: dict[str, list[Scored]] = {_title(name, each): [] for name in prompts for each in players}
+        self.done: dict[str, list[Scored]] = {}
         self.failed: Counter[str] = Counter()
-        self._config = config
-        self._budget = config.evaluation.max_in_flight
-        if beside_training:
-            self._budget = min(self._budget, config.learner.groups_per_step)
-        # Each is a held-out set's name, a player, a prompt and the attempt.
-        self._todo = deque(
-            (name, player, prompt, 0)
-            for name, rows in prompts.items()
-            for prompt in rows
-            for player in players
-        )
+        self._config, self._prompts = config, prompts
+        self._budget = min(config.evaluation.max_in_flight, config.learner.groups_per_step)
+        self._todo: deque[tuple[str, Player, Prompt, int]] = deque()
+        """Each is a held-out set's name, a player, a prompt and the attempt."""
+        self._add("prior")
+
+    def take_all_generators(self) -> None:
+        """For when training waits for it."""
+        self._budget = self._config.evaluation.max_in_flight
+
+    def add_other_players(self) -> None:
+        """PriorZero's, before and after training. In between, `reward` shows the search."""
+        if self._config.algorithm.name == "priorzero":
+            for player in dict.fromkeys(self._config.algorithm.priorzero.compare):
+                self._add(player)
+
+    def _add(self, player: Player) -> None:
+        for name, rows in self._prompts.items():
+            self.done[_title(name, player)] = []
+            self._todo += ((name, player, prompt, 0) for prompt in rows)
 
     @property
     def finished(self) -> bool:

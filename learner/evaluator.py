@@ -1,13 +1,11 @@
 """When the held-out sets are evaluated, and what is kept of the results."""
 
-import shutil
-
 import structlog
 
 from common.config import Config
 from common.messages import Prompt
 from learner.evaluation import Evaluation, yardstick
-from learner.files import replace_folder, step_name
+from learner.files import step_name
 from learner.held_out_scores import change, held_out_scores, prompt_means
 from learner.ledger import Evaluated
 from learner.run_folder import RunFolder
@@ -32,7 +30,6 @@ class Evaluator:
     ) -> None:
         self._config, self._prompts, self._state = config, prompts, state
         self._trainer, self._folder = trainer, folder
-        self._candidate = folder.models / ".candidate"
         self._unreported: dict[str, float] = {}
         self._yardstick = yardstick(config, prompts)
 
@@ -46,28 +43,28 @@ class Evaluator:
         return ledger.evaluations["before"].metrics
 
     def after_training(self) -> dict[str, float]:
-        ledger = self._state.ledger
+        state, ledger = self._state, self._state.ledger
         if not self._prompts or ledger.version == 0:
             return {}
-        if self._state.evaluation:
+        # The data's end may show only once the last step has begun an evaluation, which then is this one.
+        if state.evaluation and state.evaluation.step != ledger.version:
             self._wait()
             self._finish("during")
-        if not (after := self._earlier("after")) or after.step != ledger.version:
+        if not self._has_after():
             self._evaluate_now("after")
         return ledger.evaluations["after"].metrics
 
     def begin_if_due(self) -> None:
         every, version = self._config.evaluation.every, self._state.ledger.version
-        if not (self._prompts and every and version % every == 0) or self._state.next_batch() == []:
+        is_due = self._prompts and every and version % every == 0
+        if not is_due or self._state.next_batch() == [] or self._has_after():
             return
         self._unreported = self.collect()  # the last one may have ended during the step
         if self._state.evaluation:
             log.warning("evaluation skipped: the last one is still running", step=version)
             return
-        # JEPO's bound comes from the learner's weights, which must be those that are kept as best.
-        exact = self._config.algorithm.name == "jepo" and self._config.learner.keep_best_model
-        self._begin(beside_training=not exact)
-        if exact:
+        self._begin()
+        if self._config.learner.keep_best_model:  # the weights that are kept must be those that were scored
             self._wait()
 
     def collect(self) -> dict[str, float]:
@@ -80,23 +77,32 @@ class Evaluator:
         found = self._state.ledger.evaluations.get(label)
         return found if found and found.yardstick == self._yardstick else None
 
+    def _has_after(self) -> bool:
+        return (after := self._earlier("after")) is not None and after.step == self._state.ledger.version
+
     def _evaluate_now(self, label: str) -> None:
-        # No version is published meanwhile, so exactly this one samples every token.
-        self._begin(beside_training=False)
+        evaluation = self._state.evaluation or self._begin()
+        with self._state.changed:
+            evaluation.add_other_players()
         self._wait()
         self._finish(label)
 
-    def _begin(self, beside_training: bool) -> None:
+    def _begin(self) -> Evaluation:
         state = self._state
         with state.changed:
-            state.evaluation = Evaluation(self._config, self._prompts, state.ledger.version, beside_training)
+            state.evaluation = evaluation = Evaluation(self._config, self._prompts, state.ledger.version)
             state.changed.notify_all()
-        log.info("evaluating", step=state.ledger.version, prompts=sum(map(len, self._prompts.values())))
-        if self._config.learner.keep_best_model:
-            self._trainer.save_model(self._candidate)
+        log.info("evaluating", step=evaluation.step, prompts=sum(map(len, self._prompts.values())))
+        return evaluation
 
     def _wait(self) -> None:
-        self._state.wait_for(lambda: (self._state.evaluation and self._state.evaluation.finished) or None)
+        """No version is published meanwhile, so only the present one samples what is left."""
+        state, evaluation = self._state, self._state.evaluation
+        assert evaluation
+        with state.changed:
+            evaluation.take_all_generators()
+            state.changed.notify_all()
+        state.wait_for(lambda: evaluation.finished or None)
 
     def _finish(self, label: str) -> dict[str, float]:
         """End the evaluation and return its metrics, unless there is none or it still runs."""
@@ -138,6 +144,7 @@ class Evaluator:
         )
 
     def _keep_if_best(self, result: Evaluated) -> None:
+        """Training has waited for the evaluation, so the trainer still holds the weights that it scored."""
         if not self._config.learner.keep_best_model:
             return
         first = next(iter(self._prompts))
@@ -150,6 +157,5 @@ class Evaluator:
             if folder.exists() and not aside.exists():
                 folder.rename(aside)
         if key and (best is None or result.metrics[key] > best.metrics.get(key, -float("inf"))):
-            replace_folder(self._candidate, folder)
+            self._trainer.save_model(folder)
             self._state.commit(result.model_copy(update={"label": "best"}))
-        shutil.rmtree(self._candidate, ignore_errors=True)

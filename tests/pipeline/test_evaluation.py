@@ -1,3 +1,6 @@
+from tests.support.sabotage import same_bits
+
+
 def test_before_and_after_use_exactly_the_first_and_last_version(pipeline):
     sets = {
         "greedy": {"path": "test.jsonl", "temperature": 0},
@@ -51,3 +54,39 @@ def test_a_new_held_out_set_is_scored_anew_and_compared_with_nothing(pipeline):
         "best",
         f"best-step-{former:08d}",
     }
+
+
+def test_the_best_model_is_the_one_that_was_scored(pipeline):
+    pipeline.configure(
+        data={"eval": "test.jsonl"},
+        evaluation={"every": 2, "group_size": 4},
+        learner={"steps": 9, "keep_best_model": True, "keep_model_every": 1},
+    ).train()
+    evaluated = [m for m in pipeline.metrics() if "eval/test/step" in m]
+    versions = [{m[f"eval/test/{key}"] for key in ("step", "version_min", "version_max")} for m in evaluated]
+    assert versions == [{0}, {2}, {4}, {6}, {9}]  # that of step 8 shares its line with the last
+    best, models = pipeline.summary()["evaluation"]["best"], pipeline.run_dir / "models"
+    assert best["eval/test/reward"] >= max(m["eval/test/reward"] for m in evaluated)
+    assert same_bits(models / "best/model.safetensors", models / f"step-{best['step']:08d}/model.safetensors")
+
+
+def test_a_run_that_ends_with_its_data_evaluates_its_last_version_once(pipeline):
+    pipeline.write_rows("train.jsonl", range(8))
+    pipeline.configure(
+        data={"eval": "test.jsonl"},
+        evaluation={"every": 2},
+        algorithm={"max_staleness": 0},
+        learner={"steps": None},
+    )
+    # The data's end shows only after the last step has looked whether an evaluation is due.
+    late = "from learner.dispatcher import Dispatcher as D; issue = D._issue\n"
+    late += (
+        "D._issue = lambda self: issue(self) if (s := self._state).ledger.version < 2 or s.evaluation else []"
+    )
+    pipeline.reward_worker(), pipeline.generator()
+    assert [event["step"] for event in pipeline.learner(sabotage=late).finish().events("evaluating")] == [
+        0,
+        2,
+    ]
+    assert pipeline.summary()["evaluation"]["after"]["eval/test/version_min"] == 2
+    assert not pipeline.learner().finish().events("evaluating")
