@@ -1,6 +1,8 @@
 """The generator: tasks and weights in, rollouts out."""
 
 import asyncio
+import contextlib
+import time
 import traceback
 
 import numpy as np
@@ -23,6 +25,8 @@ log = structlog.get_logger()
 
 _MAX_FAILURES = 4
 """A faulty generator always has room, so it must leave before it has spoiled most tasks."""
+_REST_S = 2
+"""After a failed task, so that another generator gets its second attempt."""
 _UNBEGUN = Completion.unbegun()
 
 
@@ -65,6 +69,10 @@ class Generator:
         self._completions = self._failures_in_a_row = 0
         self._comparison = Comparison(member.settings, engine)
         self._swapped = asyncio.Condition()
+        self._patience_s = min(self._config.run.worker_timeout_s, self._config.generator.task_timeout_s)
+        """How long a task waits here for its weights."""
+        self._resting_until = 0.0
+        member.is_stuck = lambda: self._is_behind and time.monotonic() - weights.last_fetch > self._patience_s
         member.status.update(
             version=weights.version, digest=weights.digest, engine=f"{engine.name} on {engine.device}"
         )
@@ -75,7 +83,13 @@ class Generator:
             tasks.create_task(self._follow_weights())
             await self._member.consume(self._room, self._sample_group)
 
+    @property
+    def _is_behind(self) -> bool:
+        return bool(self._member.status.get("trouble"))
+
     def _room(self) -> int:
+        if time.monotonic() < self._resting_until:
+            return 0
         # A group's short completions end long before its longest, and others can take their places.
         running = self._completions - (0 if self._episodes else self._engine.finished)
         wanted = running + self._config.sampling.group_size
@@ -85,16 +99,29 @@ class Generator:
     async def _follow_weights(self) -> None:
         member = self._member
         while not member.leaving.is_set():
-            if await asyncio.to_thread(self._weights.catch_up):
+            if await self._catch_up():
                 assert self._weights.version is not None
                 member.totals["paused_s"] += await self._engine.swap(self._weights.version)
                 member.totals["swaps"] += 1
                 for name, amount in self._weights.take_metrics().items():
                     member.totals[name] += amount
                 member.status.update(version=self._weights.version, digest=self._weights.digest)
+                if self._is_behind:
+                    member.status["trouble"], self._resting_until = "", 0
                 log.debug("weights swapped", version=self._weights.version)
                 await self._wake()
                 await self._compare()
+        await self._interrupt()
+
+    async def _catch_up(self) -> bool:
+        catching_up = asyncio.get_running_loop().run_in_executor(None, self._weights.catch_up)
+        catching_up.add_done_callback(asyncio.Future.exception)  # nobody else may be left to look at it
+        while not (await asyncio.wait([catching_up], timeout=1))[0]:
+            if self._member.leaving.is_set():  # the tasks need not wait for a read that hangs
+                await self._interrupt()
+        return catching_up.result()
+
+    async def _interrupt(self) -> None:
         await self._wake()
         if self._episodes:
             self._episodes.interrupt()
@@ -113,10 +140,9 @@ class Generator:
         log.debug("task taken", task_id=task.id, tokens=sum(len(c.token_ids) for c in group.completions))
         self._completions += task.group_size
         try:
-            async with self._swapped:
-                await self._swapped.wait_for(
-                    lambda: member.status["version"] >= task.version or member.leaving.is_set()
-                )
+            if not await self._wait_for_weights(task.version):
+                log.debug("task handed back", task_id=task.id)
+                return await member.forward(claim, claim.stream, group)
             async with asyncio.timeout(self._config.generator.task_timeout_s):
                 completions = await self._complete(group)
             group = Group(task=task, completions=completions)
@@ -126,11 +152,11 @@ class Generator:
             limit = (
                 f"not sampled within generator.task_timeout_s ({self._config.generator.task_timeout_s:g} s)"
             )
-            return await member.set_aside(claim, "timeout", limit)
+            return await self._fail(claim, "timeout", limit)
         except EpisodeFailed as error:
             return await member.set_aside(claim, "episodes_failed", str(error))
         except Exception:
-            return await self._fail(claim, traceback.format_exc())
+            return await self._fail(claim, "sampling_failed", traceback.format_exc())
         finally:
             self._completions -= task.group_size
         self._failures_in_a_row = 0
@@ -138,8 +164,26 @@ class Generator:
         log.debug("task sampled" if group.finished else "task handed back", task_id=task.id)
         return await member.forward(claim, member.keys.rollouts if group.finished else claim.stream, group)
 
-    async def _fail(self, claim: Claim, error: str) -> None:
-        await self._member.set_aside(claim, "sampling_failed", error)
+    async def _wait_for_weights(self, version: int) -> bool:
+        """False if they do not come in time. The generator then takes no task for as long again."""
+        member = self._member
+        with contextlib.suppress(TimeoutError):
+            async with self._swapped, asyncio.timeout(0 if self._is_behind else self._patience_s):
+                await self._swapped.wait_for(
+                    lambda: member.status["version"] >= version or member.leaving.is_set()
+                )
+            return True
+        if not self._is_behind:
+            member.status["trouble"] = (
+                f"the weights of version {version} did not arrive within {self._patience_s:g} s"
+            )
+            log.warning("handing tasks back", reason=member.status["trouble"])
+        self._resting_until = time.monotonic() + self._patience_s
+        return False
+
+    async def _fail(self, claim: Claim, reason: str, error: str) -> None:
+        self._resting_until = max(self._resting_until, time.monotonic() + _REST_S)
+        await self._member.set_aside(claim, reason, error)
         self._failures_in_a_row += 1
         if self._failures_in_a_row >= _MAX_FAILURES:
             raise RunError(f"This generator failed {_MAX_FAILURES} tasks in a row. The last error:\n{error}")

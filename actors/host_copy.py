@@ -33,7 +33,7 @@ class HostCopy:
         self.version: int | None = None
         """The version in the file when `catch_up` last returned True."""
         self.digest = ""
-        self._channel = Channel(connection, keys, config.weights.url)
+        self._channel = Channel(connection, keys, config.weights.url, config.run.worker_timeout_s)
         self._snapshots = SnapshotReader(self._channel, stop, config.run.worker_timeout_s)
         self._path, self._stop = folder / WEIGHTS_FILE, stop
         if settings.adapter_config:
@@ -43,6 +43,7 @@ class HostCopy:
         self._held: Announcement | None = None
         """What the file is known to hold: None while it is being written."""
         self._bad_entry = b""
+        self._last_difference = 0.0
         self._metrics = dict.fromkeys(_METRICS, 0.0)
 
     def catch_up(self) -> bool:
@@ -72,6 +73,11 @@ class HostCopy:
         """Of the weights in the file, once `catch_up` has returned True."""
         assert self._held
         return self._held
+
+    @property
+    def last_fetch(self) -> float:
+        """When a chunk last arrived, on the monotonic clock. Any thread may ask."""
+        return max(self._last_difference, self._snapshots.last_chunk)
 
     def take_metrics(self) -> dict[str, float]:
         """Totals since the last call."""
@@ -145,6 +151,7 @@ class HostCopy:
                 raise Stopped
             self._snapshots.remind()
             data = self._channel.differences.get(chunk_name(incarnation, serial, index))
+            self._last_difference = time.monotonic()
             self._metrics["fetched_bytes"] += len(data)
             if codec.apply(data, file.arrays, changed):
                 return

@@ -36,8 +36,10 @@ class SnapshotReader:
         self._call = channel.connection.call
         self._id = uuid.uuid4().hex
         self._request: SnapshotRequest | None = None
-        self._sent = 0.0
+        self._sent = self.last_chunk = 0.0
         self._manifest = b""
+        self._failing_since: float | None = None
+        """It outlasts a snapshot: while a read hangs, the learner moves on to another."""
 
     def ask(self, dead_end: str) -> Snapshot:
         """Wait until the learner pins a snapshot, other than the one called `dead_end`."""
@@ -62,6 +64,7 @@ class SnapshotReader:
             data = self._chunk(chunk_name(of.incarnation, of.serial, index))
             if data is None:
                 return False
+            self.last_chunk, self._failing_since = time.monotonic(), None
             self._send(SnapshotRequest(reader=self._id, snapshot=of.id, chunk=index + 1))
             rest = np.frombuffer(data, np.uint8)
             for part in snapshot.slices(index, arrays):
@@ -79,7 +82,7 @@ class SnapshotReader:
         self._request, self._manifest = None, b""
 
     def _chunk(self, name: str) -> bytes | None:
-        channel, failing_since = self._channel, None
+        channel = self._channel
         for _ in self._attempts():
             if not self._call(lambda r: r.sismember(channel.ready, name)):
                 if self._call(lambda r: r.get(channel.pinned)) not in (None, self._manifest):
@@ -88,8 +91,8 @@ class SnapshotReader:
             try:
                 return channel.snapshot.get(name)
             except (BadMessage, StoreError) as error:
-                if failing_since is None:
-                    failing_since = time.monotonic()
+                if (failing_since := self._failing_since) is None:
+                    self._failing_since = time.monotonic()
                     log.warning("asking for a chunk again", error=str(error))
                 elif time.monotonic() - max(failing_since, channel.connection.last_outage) > self._timeout_s:
                     raise RunError(

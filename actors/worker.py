@@ -62,6 +62,8 @@ class Member:
         self.run_finished = False
         self.last_turn = time.monotonic()
         """When it joined, or last looked for work."""
+        self.is_stuck: Callable[[], bool] = lambda: False
+        """While it is, the health check fails."""
         self._stamp = stamp
         self._timeout_s = settings.config.run.worker_timeout_s
         streams = [keys.tasks, keys.evaluation_tasks] if role == "generator" else [keys.rollouts]
@@ -80,7 +82,8 @@ class Member:
             while not self.leaving.is_set():
                 self.last_turn = time.monotonic()
                 if (count := room()) < 1:
-                    await asyncio.wait(self._jobs, timeout=0.1, return_when=asyncio.FIRST_COMPLETED)
+                    pause = asyncio.create_task(asyncio.sleep(0.1))
+                    await asyncio.wait([pause, *self._jobs], return_when=asyncio.FIRST_COMPLETED)
                     continue
                 for claim in await asyncio.to_thread(self._consumer.take, count):
                     if group := await self._open(claim):
@@ -262,7 +265,8 @@ class Worker:
 
     async def _report_health(self) -> None:
         while True:
-            report_health(self._member.last_turn if self._member else None)
+            if not (self._member and self._member.is_stuck()):
+                report_health(self._member.last_turn if self._member else None)
             await asyncio.sleep(2)
 
     def _stop(self) -> None:

@@ -10,7 +10,14 @@ import redis
 import structlog
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
-from redis.exceptions import NoPermissionError, OutOfMemoryError, ReadOnlyError
+from redis.exceptions import (
+    AskError,
+    ClusterDownError,
+    NoPermissionError,
+    OutOfMemoryError,
+    ReadOnlyError,
+    TryAgainError,
+)
 from redis.retry import Retry
 
 from .errors import InputError
@@ -31,9 +38,16 @@ class Closed(Exception):
 
 
 def _passing(error: redis.RedisError) -> bool:
-    kinds = (redis.ConnectionError, redis.TimeoutError, OutOfMemoryError, ReadOnlyError)
+    kinds = (
+        redis.ConnectionError,
+        redis.TimeoutError,
+        OutOfMemoryError,
+        ReadOnlyError,
+        ClusterDownError,
+        TryAgainError,
+    )
     reply = str(error).rpartition("of pipeline caused error: ")[2]
-    return isinstance(error, kinds) or reply.startswith(("MISCONF", "BUSY ", "UNBLOCKED"))
+    return isinstance(error, kinds) or reply.startswith(("MISCONF", "BUSY ", "UNBLOCKED", "NOREPLICAS"))
 
 
 def _client(url: str) -> Any:
@@ -77,13 +91,18 @@ class Connection:
         deadline = time.monotonic() + _FIRST_CONTACT_S
         while True:
             try:
-                version = str(self._client.info("server")["redis_version"])
+                hello = self._client.execute_command("HELLO")  # unlike INFO, open to every user
+                version = hello[hello.index(b"version") + 1].decode()
                 break
             except (redis.AuthenticationError, NoPermissionError) as error:
                 raise self._refused(error) from None
             except redis.BusyLoadingError:
                 time.sleep(0.2)
             except (redis.RedisError, TypeError) as error:
+                if str(error).startswith("unknown command"):
+                    raise InputError(
+                        f"Redis at {self.address} lacks HELLO; Rollstream needs 7.0 or later."
+                    ) from None
                 if time.monotonic() > deadline:
                     raise InputError(f"Cannot reach Redis at {self.address}: {error}") from None
                 time.sleep(0.2)
@@ -91,6 +110,11 @@ class Connection:
             raise InputError(f"Redis at {self.address} is version {version}; Rollstream needs 7.0 or later.")
 
     def _refused(self, error: Exception) -> InputError:
+        if isinstance(error, NoPermissionError):
+            return InputError(
+                f"Redis at {self.address} accepted the password, but the user lacks a right: {error}. "
+                "It needs ~rollstream:* +@all -@dangerous."
+            )
         return InputError(f"Redis at {self.address} refused the user name or password: {error}")
 
     def call(self, command: Callable[[Any], T]) -> T:
@@ -104,6 +128,11 @@ class Connection:
                 return command(self._client)
             except (redis.AuthenticationError, NoPermissionError) as error:
                 raise self._refused(error) from None
+            except AskError as error:  # MOVED too
+                raise InputError(
+                    f"Redis at {self.address} is one node of a cluster, and this run's keys belong to "
+                    f"{error.host}:{error.port}. Name that node in the URL, or use a standalone Redis."
+                ) from None
             except redis.RedisError as error:
                 if not _passing(error):
                     raise
@@ -114,9 +143,24 @@ class Connection:
                 if self.last_outage - self._warned > _WARN_EVERY_S and not self._closed.is_set():
                     self._warned = self.last_outage
                     log.warning("waiting for Redis", address=self.address, error=str(error))
-                if self._closed.wait(pause):
-                    raise Closed from error
+                self.pause(pause)
                 pause = min(2 * pause, 1.0)
+
+    def pause(self, seconds: float) -> None:
+        """Wait before another try, or raise `Closed` if the role is stopping."""
+        if self._closed.wait(seconds):
+            raise Closed
+
+    def check_room(self, keys: Keys) -> None:
+        """Count a full Redis as an outage. Most of our scripts pass there, while workers cannot report."""
+
+        def write(client: Any) -> None:
+            try:
+                client.set(keys.room, 1, ex=60)
+            except OutOfMemoryError:
+                self.last_outage = time.monotonic()
+
+        self.call(write)
 
     def script(self, source: str, keys: Sequence[str], args: Sequence[str | bytes | int] = ()) -> Any:
         """Run a Lua script, with the retries of `call`."""

@@ -46,6 +46,11 @@ class Keys:
         return self._key("status")
 
     @property
+    def room(self) -> str:
+        """Written only to learn whether Redis is full."""
+        return self._key("room")
+
+    @property
     def seeds(self) -> str:
         return self._key("seeds")
 

@@ -297,6 +297,8 @@ class WorkerStatus(Message):
     """Whether this generator has yet to compare its log-probs with the learner's."""
     busy: int = 0
     """Groups in hand."""
+    trouble: str = ""
+    """Why it hands its tasks back, while it does."""
     totals: dict[str, float] = Field(default_factory=dict)
     """Counts and seconds since it joined."""
 

@@ -131,7 +131,11 @@ class _Learner:
         self.publisher = Publisher(lease, config, state.ledger.version, tensors, prober.measure())
         trainer.policy.before_update = self.publisher.wait_until_read
         checkpointer = Checkpointer(config, self.checkpoints, state, trainer)
-        self.monitor.standing += [lambda: self.stalls.trouble(state.ledger), lambda: checkpointer.trouble]
+        self.monitor.standing += [
+            lambda: self.stalls.trouble(state.ledger),
+            lambda: checkpointer.trouble,
+            self.publisher.trouble,
+        ]
         self.loop = Loop(
             config=config,
             info=self.info,

@@ -60,7 +60,7 @@ class Monitor:
         """Needs no Redis, so the folder tells the truth while Redis is away."""
         now, running = time.monotonic(), phase == "running"
         with self._state.changed:
-            if running:
+            if running and not self._in_outage():
                 self._look(now)
             # The signal that stops the learner has often stopped its workers too.
             passing = self._pipeline_troubles(now) if running and not self._state.stop_requested else ()
@@ -95,6 +95,9 @@ class Monitor:
             "metrics": self._history.latest(),
         }
 
+    def _in_outage(self) -> bool:
+        return time.monotonic() - self._lease.connection.last_outage < _OUTAGE_S
+
     def _waited_s(self) -> float:
         """How long the step in hand has taken so far."""
         return time.monotonic() - self._stepped if self._stepped and self._state.next_batch() != [] else 0
@@ -110,7 +113,7 @@ class Monitor:
                 for name, seen in sorted(workers.items())
             ],
             "queues": self._roster.queues if running else {},
-            "bottleneck": self._bottleneck.verdict(),
+            "bottleneck": None if running and self._in_outage() else self._bottleneck.verdict(),
             "problems": list(self._problems.latest),
             "problem_counts": dict(self._problems.counts),
         }
@@ -132,21 +135,24 @@ class Monitor:
 
     def _pipeline_troubles(self, now: float) -> Iterator[Trouble]:
         state, roster, timeout_s = self._state, self._roster, self._config.run.worker_timeout_s
-        if now - self._lease.connection.last_outage < _OUTAGE_S:
+        if self._in_outage():
             yield Trouble(
                 "no_redis",
                 f"Redis at {self._lease.connection.address} is away or full, so the learner waits",
                 "Start it again, or give it more memory. The run then goes on by itself.",
             )
+            return  # nothing is known of the workers
         for role, name in ROLE_NAMES.items():
             if not roster.workers(role) and now - self._began > timeout_s:
                 advice = f"Start one with `rollstream {role}`, or read the log of the last one."
                 yield Trouble(f"no_{role}", f"no live {name}, so the learner waits", advice)
         if stuck := roster.stuck_generators(state.ledger.version, _STUCK_GENERATOR_TIMEOUTS * timeout_s):
             names = ", ".join(f"{each.host} pid {each.pid} on {each.version}" for each in stuck)
+            said = next((f": {each.trouble}" for each in stuck if each.trouble), "")
             yield Trouble(
                 "stuck_generator",
-                f"a generator is stuck on an old version ({names}; the learner is on {state.ledger.version})",
+                f"a generator is stuck on an old version ({names}; the learner is on {state.ledger.version})"
+                + said,
                 "Read its log, check its way to Redis and to weights.url, and restart it.",
             )
         if len({worker.status.digest for worker in roster.workers("reward").values()} - {""}) > 1:

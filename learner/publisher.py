@@ -19,8 +19,10 @@ from common.weights.format import Announcement, Probe, chunk_name
 from common.weights.store import Channel, StoreError
 
 from .lease import Lease, Superseded
+from .patient_store import PatientStore
 from .published_weights import Difference, PublishedWeights
 from .snapshot_server import SWEEP_EVERY_S, SnapshotServer
+from .troubles import Trouble
 
 log = structlog.get_logger()
 
@@ -49,7 +51,7 @@ class Publisher:
         self, lease: Lease, config: Config, version: int, tensors: Tensors, probe: Probe | None = None
     ) -> None:
         self._lease = lease
-        self._channel = Channel(lease.connection, lease.keys, config.weights.url)
+        self._channel = Channel(lease.connection, lease.keys, config.weights.url, config.run.worker_timeout_s)
         self._through_redis = config.weights.url is None
         self._weights = PublishedWeights(lease.incarnation, version, tensors, probe)
         self._snapshots = SnapshotServer(lease, self._channel, self._weights, config.run.worker_timeout_s)
@@ -68,6 +70,13 @@ class Publisher:
             self._sweep()
         except StoreError as error:
             raise InputError(str(error)) from None
+        self._patient_stores: list[PatientStore] = []
+        if not self._through_redis:
+            channel = self._channel
+            self._patient_stores = [
+                PatientStore(s, lease.connection) for s in (channel.differences, channel.snapshot)
+            ]
+            channel.differences, channel.snapshot = self._patient_stores
         self._announce(self._weights.head)
         self._threads = [self._start(self._send_versions), self._start(self._serve_snapshots)]
 
@@ -99,6 +108,10 @@ class Publisher:
     def check(self) -> None:
         if self._error:
             raise self._error
+
+    def trouble(self) -> Trouble | None:
+        """Any thread may ask."""
+        return next(filter(None, (store.trouble() for store in self._patient_stores)), None)
 
     def take_metrics(self) -> dict[str, float]:
         """Those of the last publication, once."""

@@ -63,10 +63,12 @@ class Roster:
         return metrics
 
     def stuck_generators(self, version: int, seconds: float) -> list[WorkerStatus]:
-        """Those that have sat on one version, older than this one, for so long."""
+        """Those that have sat on one version, older than this one, for so long, or that say so."""
         now, stuck = time.monotonic(), []
         for worker in self.workers("generator").values():
-            if worker.status.version is None or worker.status.version >= version:
+            if worker.status.trouble:
+                stuck.append(worker.status)
+            elif worker.status.version is None or worker.status.version >= version:
                 worker.behind_since = None
             elif (since := worker.behind_since) is None:
                 worker.behind_since = now
@@ -76,6 +78,7 @@ class Roster:
 
     def poll(self) -> None:
         connection, key = self._lease.connection, self._lease.keys.workers
+        connection.check_room(self._lease.keys)
         beats = connection.call(lambda r: r.hgetall(key))
         now, seen = time.monotonic(), {}
         for raw_name, data in beats.items():

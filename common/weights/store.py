@@ -1,9 +1,12 @@
 """Where chunks wait for their readers: a hash in Redis, or a folder behind an fsspec URL."""
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import xxhash
 from redis.exceptions import OutOfMemoryError
@@ -13,7 +16,10 @@ from ..errors import InputError, RunError
 from ..keys import Keys
 from ..messages import BadMessage
 
+T = TypeVar("T")
+
 _CHECKSUM_BYTES = 8
+LEAST_TIMEOUT_S = 10
 
 
 class StoreError(RunError):
@@ -31,16 +37,32 @@ def _sealed(name: str, data: bytes) -> bytes:
 
 
 class Store(ABC):
-    def put(self, name: str, data: bytes) -> None:
-        self._write(name, _sealed(name, data))
+    @abstractmethod
+    def put(self, name: str, data: bytes) -> None: ...
 
     def offer(self, name: str, data: bytes) -> bool:
         """Put, but return False where `put` would wait for room, so that the caller can make some."""
         self.put(name, data)
         return True
 
+    @abstractmethod
     def get(self, name: str) -> bytes:
         """The bytes as they were put, or `BadMessage`."""
+
+    @abstractmethod
+    def names(self) -> set[str]: ...
+
+    @abstractmethod
+    def delete(self, names: Collection[str]) -> None: ...
+
+
+class _SealedStore(Store):
+    """Each chunk lies behind its checksum."""
+
+    def put(self, name: str, data: bytes) -> None:
+        self._write(name, _sealed(name, data))
+
+    def get(self, name: str) -> bytes:
         stored = self._read(name)
         if stored is None:
             raise BadMessage(f"chunk {name} is missing")
@@ -50,19 +72,13 @@ class Store(ABC):
         return data
 
     @abstractmethod
-    def names(self) -> set[str]: ...
-
-    @abstractmethod
-    def delete(self, names: Collection[str]) -> None: ...
-
-    @abstractmethod
     def _write(self, name: str, data: bytes) -> None: ...
 
     @abstractmethod
     def _read(self, name: str) -> bytes | None: ...
 
 
-class RedisStore(Store):
+class RedisStore(_SealedStore):
     def __init__(self, connection: Connection, key: str) -> None:
         self._call, self._key = connection.call, key
 
@@ -90,13 +106,13 @@ class RedisStore(Store):
         return data
 
 
-class FileStore(Store):
+class FileStore(_SealedStore):
     """Writes need not be atomic: Redis names a chunk only once it is whole."""
 
-    def __init__(self, url: str, folder: str) -> None:
+    def __init__(self, url: str, folder: str, timeout_s: float) -> None:
         import fsspec
 
-        self._url = url
+        self._url, self._timeout_s = url, max(timeout_s, LEAST_TIMEOUT_S)
         try:
             self._files, root = fsspec.url_to_fs(url, use_listings_cache=False)
         except (ImportError, ValueError) as error:
@@ -106,41 +122,48 @@ class FileStore(Store):
             # Only here: on an object store, making a folder could make a bucket.
             self._files = fsspec.filesystem("file", auto_mkdir=True)
 
-    @contextmanager
-    def _reporting(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # each fsspec back end has errors of its own
+    def _call(self, verb: str, call: Callable[[], T]) -> T | None:
+        """None if the file is missing. A dead mount never answers, so each call has a thread to hang in."""
+        answer: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                answer.set_result(call())
+            except Exception as error:  # each fsspec back end has errors of its own
+                answer.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        if not wait([answer], self._timeout_s).done:
+            raise StoreError(f"weights.url: cannot {verb} {self._url}: no answer in {self._timeout_s:g} s")
+        if isinstance(error := answer.exception(), FileNotFoundError) and verb != "write to":
+            return None
+        if error:
             raise StoreError(f"weights.url: cannot {verb} {self._url}: {error}") from error
+        return answer.result()
 
     def names(self) -> set[str]:
-        with self._reporting("list"), suppress(FileNotFoundError):
-            return {path.rpartition("/")[2] for path in self._files.ls(self._folder, detail=False)}
-        return set()
+        paths = self._call("list", lambda: self._files.ls(self._folder, detail=False))
+        return {path.rpartition("/")[2] for path in paths or ()}
 
     def delete(self, names: Collection[str]) -> None:
         for name in names:
-            with self._reporting("delete from"), suppress(FileNotFoundError):
-                self._files.rm_file(f"{self._folder}/{name}")
+            self._call("delete from", partial(self._files.rm_file, f"{self._folder}/{name}"))
 
     def _write(self, name: str, data: bytes) -> None:
-        with self._reporting("write to"):
-            self._files.pipe_file(f"{self._folder}/{name}", data)
+        self._call("write to", lambda: self._files.pipe_file(f"{self._folder}/{name}", data))
 
     def _read(self, name: str) -> bytes | None:
-        with self._reporting("read from"), suppress(FileNotFoundError):
-            return bytes(self._files.cat_file(f"{self._folder}/{name}"))
-        return None
+        return self._call("read from", lambda: bytes(self._files.cat_file(f"{self._folder}/{name}")))
 
 
 class Channel:
     """The keys and stores of one run's weights."""
 
-    def __init__(self, connection: Connection, keys: Keys, url: str | None) -> None:
+    def __init__(self, connection: Connection, keys: Keys, url: str | None, timeout_s: float) -> None:
         def store(kind: str) -> Store:
             if url is None:
                 return RedisStore(connection, keys.weights(kind))
-            return FileStore(url, f"{keys.run_id}/{kind}")
+            return FileStore(url, f"{keys.run_id}/{kind}", timeout_s)
 
         self.connection = connection
         self.differences = store("differences")

@@ -7,7 +7,8 @@ import pytest
 import redis
 
 from common.connection import Closed, Connection
-from tests.support.redis_server import RedisServer
+from common.errors import InputError
+from tests.support.redis_server import RedisServer, free_port
 from tests.support.waiting import wait_for
 
 
@@ -59,3 +60,38 @@ def test_after_a_failover_the_new_primary_is_found(request):
         tries = iter(range(1, 4))
         connection.call(lambda r: r.set("try", next(tries)))
         assert new.client.get("try") == b"2"
+
+
+@pytest.mark.parametrize("in_script", [False, True])
+def test_a_lack_of_replicas_is_waited_out(redis_server, in_script):
+    redis_server.client.config_set("min-replicas-to-write", 1)
+    connection = Connection(redis_server.url)
+    connection.stop_waiting()
+    with pytest.raises(Closed):
+        connection.call(
+            lambda r: r.eval("redis.call('SET', KEYS[1], 1)", 1, "a") if in_script else r.set("a", 1)
+        )
+
+
+def test_a_user_needs_no_dangerous_command_and_a_missing_right_is_not_a_wrong_password(redis_server):
+    redis_server.client.execute_command(
+        *["ACL", "SETUSER", "me", "on", ">word", "~rollstream:*", "+@all", "-@dangerous"]
+    )
+    connection = Connection(redis_server.url.replace("//", "//me:word@"))
+    assert connection.live_run("default") is None
+    with pytest.raises(InputError, match="accepted the password, but the user lacks a right"):
+        connection.call(lambda r: r.get("other"))
+
+
+def test_a_cluster_names_the_node_that_holds_the_run(tmp_path_factory, request):
+    bus_ports = [free_port(), free_port()]
+    options = [("--cluster-enabled", "yes", "--cluster-port", str(port)) for port in bus_ports]
+    empty, holder = (RedisServer(tmp_path_factory.mktemp("node"), *each) for each in options)
+    request.addfinalizer(empty.kill)
+    request.addfinalizer(holder.kill)
+    holder.client.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+    holder.client.execute_command("CLUSTER", "MEET", "127.0.0.1", empty.port, bus_ports[0])
+    # Until the nodes have met, the cluster is down, which is waited out.
+    with pytest.raises(InputError, match=f"one node of a cluster, .* belong to 127.0.0.1:{holder.port}"):
+        Connection(empty.url).live_run("default")
+    assert Connection(holder.url).live_run("default") is None

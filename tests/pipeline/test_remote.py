@@ -41,7 +41,7 @@ def test_a_generator_joins_over_tls_with_nothing_but_the_url(project, other_host
     options = f"--bind 127.0.0.1 {LEARNER_HOST} --tls-port {port} --tls-auth-clients no"
     options += " --tls-cert-file redis.crt --tls-key-file redis.key"
     # The narrowest user that docs/operations.md describes.
-    options += " --user far on >open-sesame ~rollstream:* +@all -@dangerous +info"
+    options += " --user far on >open-sesame ~rollstream:* +@all -@dangerous"
     server = RedisServer(tls, *options.split(), password="other")
     project.use_redis(server).configure(algorithm={"max_staleness": 0})
     hidden = [project.folder, project.settings["model"]["name"]]
