@@ -5,7 +5,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from .faults import FAULTS
+from .faults import FAULTS, STORE_FAULTS
 from .trial import run_trial
 
 
@@ -13,6 +13,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Inject faults into a run of a tiny model, then audit it.")
     parser.add_argument("--rounds", type=int, default=10, help=f"of {len(FAULTS)} faults each (%(default)s)")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--store", action="store_true", help="send the weights through a folder that fails too"
+    )
     arguments = parser.parse_args()
     from tests.support.models import DIGITS_AND_LETTERS, make_tiny_model
 
@@ -20,7 +23,8 @@ def main() -> None:
     say = partial(print, file=sys.stderr)
     say(f"Each process's log is in {folder}")
     model = make_tiny_model(folder / "model", chat=False, alphabet=DIGITS_AND_LETTERS)
-    print(json.dumps(run_trial(folder, model, arguments.rounds, arguments.seed, say), indent=1))
+    faults = FAULTS | STORE_FAULTS if arguments.store else FAULTS
+    print(json.dumps(run_trial(folder, model, faults, arguments.rounds, arguments.seed, say), indent=1))
 
 
 if __name__ == "__main__":

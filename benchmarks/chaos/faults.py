@@ -13,6 +13,16 @@ from .cluster import TIMEOUT_S, Cluster
 
 Fault = Callable[[Cluster, Random], None]
 
+_WRONG_INPUT = """
+import actors.generator, actors.reward_worker
+from common.errors import InputError
+
+async def refuse(member):
+    raise InputError("this worker lacks a module")
+
+actors.generator.generate = actors.reward_worker.score_rollouts = refuse
+"""
+
 
 def _end(role: str, number: int, cluster: Cluster, dice: Random) -> None:
     process = dice.choice(cluster.of(role))
@@ -31,6 +41,20 @@ def _freeze(role: str, cluster: Cluster, dice: Random) -> None:
 
 def _arm(trap: str, cluster: Cluster, _: Random) -> None:
     (cluster.project.folder / f"trap-{trap}").touch()
+
+
+def _join_with_wrong_input(role: str, cluster: Cluster, _: Random) -> None:
+    """One more worker, which must not end a run that has healthy ones."""
+    cluster.wait_until_all_are_ready()
+    process = cluster.project.start(role, sabotage=_WRONG_INPUT)
+    cluster.wait(process.popen.poll, "the worker to be refused")
+    process.finish(2)
+
+
+def _refuse_writes(setting: str, cluster: Cluster, dice: Random) -> None:
+    cluster.redis.client.config_set(setting, 1)
+    time.sleep(dice.uniform(0.5, 2) * TIMEOUT_S)
+    cluster.redis.client.config_set(setting, 0)
 
 
 def _kill_redis(cluster: Cluster, _: Random) -> None:
@@ -126,4 +150,18 @@ FAULTS: dict[str, Fault] = {
     "cut connections": _cut_connections,
     "garbage on each stream": _litter,
     "garbage in place of a task": _damage_message,
+    "a full Redis": partial(_refuse_writes, "maxmemory"),
+    "Redis without its replicas": partial(_refuse_writes, "min-replicas-to-write"),
+    "a generator whose input is wrong": partial(_join_with_wrong_input, "generator"),
+    "a reward worker whose input is wrong": partial(_join_with_wrong_input, "reward"),
+    "an engine that dies": partial(_arm, "engine"),
+    "a read of weights that hangs": partial(_arm, "read"),
+    "a checkpoint that cannot be written": partial(_arm, "disk"),
+    "a gradient that is not finite": partial(_arm, "gradient"),
+    "a step that ruins the weights": partial(_arm, "ruin"),
 }
+
+STORE_FAULTS: dict[str, Fault] = {
+    f"a failed {call} at weights.url": partial(_arm, call) for call in ("write", "delete")
+}
+"""Only for a run whose weights go through a folder."""

@@ -8,18 +8,20 @@ from typing import Any
 from tests.support.pipeline import Project
 
 from .cluster import GROUPS_PER_STEP, Cluster
-from .faults import FAULTS, back_up_redis
+from .faults import STORE_FAULTS, Fault, back_up_redis
 
 _STEPS_PER_FAULT = 4
 _QUIET_STEPS = 12
 
 
-def run_trial(folder: Path, model: Path, rounds: int, seed: int, say: Any = print) -> dict[str, Any]:
-    """Each round injects every kind of fault once, in a seeded order."""
+def run_trial(
+    folder: Path, model: Path, faults: dict[str, Fault], rounds: int, seed: int, say: Any = print
+) -> dict[str, Any]:
+    """Each round injects every fault once, in a seeded order. Faults of the store bring `weights.url`."""
     dice = Random(seed)
-    names = [name for _ in range(rounds) for name in dice.sample(list(FAULTS), len(FAULTS))]
+    names = [name for _ in range(rounds) for name in dice.sample(list(faults), len(faults))]
     steps = _STEPS_PER_FAULT * (len(names) + 1) + _QUIET_STEPS
-    cluster = Cluster(folder, model, steps)
+    cluster = Cluster(folder, model, steps, "store" if faults.keys() & STORE_FAULTS else None)
     try:
         cluster.wait_until_all_are_ready()
         for number, name in enumerate(names):
@@ -30,7 +32,7 @@ def run_trial(folder: Path, model: Path, rounds: int, seed: int, say: Any = prin
             if number == 0:
                 back_up_redis(cluster)
             say(f"{number + 1}/{len(names)} after step {cluster.step}: {name}")
-            FAULTS[name](cluster, dice)
+            faults[name](cluster, dice)
         cluster.allow(steps - 2)
         cluster.wait(lambda: cluster.step >= steps - 2 - _QUIET_STEPS // 2, "the quiet steps")
         cluster.wait(lambda: not list(folder.glob("trap-*")), "the last traps to spring")
@@ -67,7 +69,7 @@ def _audit(project: Project, prompts: int) -> dict[str, Any]:
     assert ledger["trained"] == len(trained) == len(samples), "a task was trained twice"
     assert ledger["issued"] == len(trained) + dropped, "a task is neither trained nor counted"
     assert set(rows) <= set(range(prompts)) and max(rows.values()) == 1, "a prompt was trained twice"
-    assert len(rows) + summary["abandoned_prompts"] == prompts, "a prompt is neither trained nor counted"
+    assert len(rows) == prompts, "a prompt was not trained"
     assert dropped < 0.02 * prompts, f"too many drops: {ledger['dropped']}"
     metrics = project.metrics()
     assert [line["step"] for line in metrics] == list(range(1, summary["steps"] + 1)), (

@@ -3,6 +3,6 @@ from benchmarks.chaos.trial import run_trial
 
 
 def test_an_epoch_passes_its_audit_after_every_kind_of_fault(tmp_path, small_alphabet_model):
-    result = run_trial(tmp_path, small_alphabet_model, rounds=1, seed=1)
+    result = run_trial(tmp_path, small_alphabet_model, FAULTS, rounds=1, seed=1)
     assert result["faults"] == len(FAULTS)
-    assert result["processes"] >= 5 + 8, "eight of the faults end a process"
+    assert result["processes"] >= 5 + 12, "twelve of the faults end a process"
