@@ -12,6 +12,7 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.models.utils import WeightsMapper
 from vllm.platforms import current_platform
 
 from common.allocator import keep_freed_memory
@@ -52,9 +53,14 @@ class WeightLoader:
 
     def load_rollstream_adapter(self: Any, name: str, number: int, folder: str) -> dict[str, int]:
         """Replace the adapter. Returns how many of its tensors each linear layer has taken."""
+        model = self.get_model()
+        if hasattr(model, "language_model") and hasattr(model, "hf_to_vllm_mapper"):
+            # Of some multimodal checkpoints the learner loads the text part alone, whose names are shorter.
+            text_part = WeightsMapper(orig_to_new_prefix={"model.layers.": "language_model.model.layers."})
+            model.hf_to_vllm_mapper |= text_part
         self.add_lora(LoRARequest(name, number, folder, load_inplace=True))
         self.pin_lora(number)  # or vLLM might drop it, and read the file again while that is rewritten
-        manager = self.get_model().lora_manager
+        manager = model.lora_manager
         attached = {}
         for module, lora in manager.get_adapter(number).loras.items():
             if isinstance(manager.modules.get(module), BaseLinearLayerWithLoRA):
