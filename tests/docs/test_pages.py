@@ -15,6 +15,7 @@ from common.messages import MAX_MESSAGE_BYTES, Completion, encode
 from common.tables import MAX_ROW_BYTES
 from learner.held_out_scores import wilson_interval
 from tests.docs.pages import PAGES, ROOT, blocks, prose
+from tests.support.families import FAMILIES
 
 DOCS = ROOT / "docs"
 MINIMAL = {"model": "org/model", "data": {"train": "train.jsonl", "eval": "test.jsonl"}, "rewards": "math"}
@@ -90,3 +91,15 @@ def test_the_stated_limits_are_the_real_ones_and_the_largest_group_fits_in_a_mes
         token_ids=[1] * n, log_probs=[-1] * n, loss_mask=[True] * n, spans=[(0, n)], finish_reason="stop"
     )
     assert len(encode(completion)) * MAX_GROUP_TOKENS / n + 4 * MAX_ROW_BYTES < MAX_MESSAGE_BYTES
+
+
+def test_the_listed_families_are_those_that_are_tested():
+    def on_vllm(family):
+        return (
+            "no" if not family.on_vllm else "yes" + ", in bfloat16" * ("linear_key_head_dim" in family.config)
+        )
+
+    section = prose(DOCS / "models.md").partition("## Tested families")[2].partition("\n## ")[0]
+    listed = re.findall(r"^\| (.*) \|$", section, re.M)[1:]
+    assert listed == [" | ".join([*family[:4], on_vllm(family)]) for family in FAMILIES.values()]
+    assert f"[{len(FAMILIES)} families]" in prose(ROOT / "README.md")
