@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from common.config import Config
 from common.config.model import ModelConfig

@@ -94,7 +94,7 @@ def record_end(config: Config, phase: str, error: str | None) -> None:
 
 def _write(folder: RunFolder, config: Config, phase: str, error: str | None) -> None:
     """What the last learner knew of the training stays, and what it knew of the pipeline goes."""
-    untrained = {
+    untrained: dict[str, object] = {
         "step": 0,
         "steps": config.learner.steps,
         "step_s": None,

@@ -45,7 +45,8 @@ class PlainDecoder:
         cohorts: dict[_Cohort, list[int]] = {}
         for slot in range(len(token_ids)):
             cohorts.setdefault(self._slots[slot][0], []).append(slot)
-        before, self._slots, logits = self._slots, {}, {}
+        before, self._slots = self._slots, {}
+        logits: dict[int, Tensor] = {}
         for cohort, slots in cohorts.items():
             self._keep_rows(cohort, [before[slot][1] for slot in slots])
             newest = self._tensor([[token_ids[slot]] for slot in slots])

@@ -84,7 +84,8 @@ class StartingAdapter:
             self._write(trained)
 
     def _shards(self) -> list[Tensor]:
-        return [p.detach().to_local() if isinstance(p, DTensor) else p.detach() for p in self._parameters]
+        values = (parameter.detach() for parameter in self._parameters)
+        return [value.to_local() if isinstance(value, DTensor) else value for value in values]
 
     def _read(self) -> list[Tensor]:
         return [shard.to("cpu", copy=True) for shard in self._shards()]

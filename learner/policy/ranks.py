@@ -79,7 +79,7 @@ class Ranks:
             if hasattr(module, "set_reduce_scatter_unused_params"):
                 module.set_reduce_scatter_unused_params(True)
             else:
-                module.register_forward_hook(_start_gradients_at_zero, prepend=True)
+                module.register_forward_hook(_start_gradients_at_zero, prepend=True)  # type: ignore[attr-defined]
 
     def _copy_from_first(self, module: torch.nn.Module) -> None:
         """Put the first rank's tensors of this module on every device. The others have only their shapes."""

@@ -200,7 +200,7 @@ class VllmEngine:
     def _tokens_of(self, stream: _Stream) -> int | None:
         """The tokens that an open request has so far. vLLM hands them over only when it ends."""
         state = self._llm.output_processor.request_states.get(stream.internal_id)
-        return state and state.detokenizer.num_output_tokens()
+        return int(state.detokenizer.num_output_tokens()) if state else None
 
     def _open_tokens(self) -> int:
         return sum(self._tokens_of(stream) or 0 for stream in self._streams)

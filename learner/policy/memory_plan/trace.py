@@ -33,7 +33,7 @@ class Growth(NamedTuple):
     per_pair: float = 0
     """For each pair of tokens in one row, as eager attention needs."""
 
-    def at(self, tokens: int, row: int) -> float:
+    def at(self, tokens: float, row: int) -> float:
         """Without the fixed part."""
         return tokens * (self.per_token + self.per_pair * row)
 
@@ -166,4 +166,4 @@ def _kind(layer: nn.Module) -> str:
 
 
 def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
