@@ -41,7 +41,8 @@ class RunFolder:
         self.model, self.adapter, self.models = path / "model", path / "adapter", path / "models"
         self._metrics, self._samples = path / "metrics.jsonl", path / "samples.jsonl"
         self._older_samples = path / "samples.1.jsonl"
-        self._lock = FileLock(path / ".lock", timeout=0)
+        # Any thread of the process that holds it may take it again, to record why that process must end.
+        self._lock = FileLock(path / ".lock", timeout=0, is_singleton=True, thread_local=False)
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._refuse_foreign_files()

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from common.errors import InputError, RunError
@@ -25,12 +25,15 @@ class RankFailedError(Exception):
 
 
 @contextlib.contextmanager
-def other_ranks(count: int) -> Iterator[None]:
-    """Become rank 0 of `count`, and start the others with this same command, as `torchrun` would."""
+def other_ranks(count: int, record: Callable[[str], None] = lambda _: None) -> Iterator[None]:
+    """Become rank 0 of `count`, and start the others with this same command, as `torchrun` would.
+
+    `record` gets the cause before this process exits for another rank's failure.
+    """
     if count == 1:
         yield
         return
-    ranks = _Ranks(count)
+    ranks = _Ranks(count, record)
     try:
         yield
     except Exception as error:
@@ -43,7 +46,8 @@ def other_ranks(count: int) -> Iterator[None]:
 
 
 class _Ranks:
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, record: Callable[[str], None]) -> None:
+        self._record = record
         self.failed = threading.Event()
         self._failures: list[tuple[int, int]] = []
         """Ranks with their exit statuses. The first is the cause of the others."""
@@ -76,6 +80,7 @@ class _Ranks:
         """Skips Python's shutdown, in which torch may wait for the rank that is gone."""
         with self._exiting:
             self.kill()
+            self._record(self._cause())
             write_line(f"Error: {self._cause()}")
             refused = self._failures[0][1] == InputError.exit_status
             os._exit(InputError.exit_status if refused else RunError.exit_status)

@@ -2,10 +2,12 @@
 
 import os
 import sys
+from functools import partial
 
 from actors.worker import Member, Worker
 from common.config import Config
 from common.connection import Connection
+from learner.phase import record_end
 from rollstream.container import warn_in_container
 from rollstream.other_ranks import other_ranks
 from rollstream.threads import Threads
@@ -48,7 +50,9 @@ def run_learner(config: Config, redis_url: str) -> None:
     if int(os.environ.get("RANK", 0)) == 0:
         warn_in_container()
         connection = Connection(redis_url)
-    with other_ranks(1 if "RANK" in os.environ else config.learner.devices):
+    with other_ranks(
+        1 if "RANK" in os.environ else config.learner.devices, partial(record_end, config, "failed")
+    ):
         from learner.main import follow, learn
 
         threads.take_share(taking_turns=config.algorithm.max_staleness == 0)

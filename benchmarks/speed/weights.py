@@ -58,7 +58,8 @@ def measure(folder: Path, config: Config, precision: str) -> Run:
         stack.callback(server.kill)
         project = stack.enter_context(contextlib.closing(Project(folder, config.model.name)))
         project.settings = config.model_dump(mode="json", exclude_unset=True)
-        project.use_redis(server).configure(run={"dir": "run"}).env["ROLLSTREAM_LOG_LEVEL"] = "info"
+        project.use_redis(server).configure(run={"dir": "run", "max_stalled_steps": None})
+        project.env["ROLLSTREAM_LOG_LEVEL"] = "info"
         for_learner, for_generator = share(config, count_cores(), find_gpus())
         reward_worker = project.reward_worker(forked=False)
         project.env |= for_generator

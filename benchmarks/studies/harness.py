@@ -88,7 +88,8 @@ def _train(folder: Path, settings: Settings) -> dict[str, Any]:
     try:
         project.env["ROLLSTREAM_LOG_LEVEL"] = "info"
         project.settings = settings
-        project.configure(run={"dir": "run"}, generator={"engine": "transformers"})
+        # A collapse is a result here, and its curve must go on to the end.
+        project.configure(run={"dir": "run", "max_stalled_steps": None}, generator={"engine": "transformers"})
         workers = [project.reward_worker(), project.generator()]
         learner = project.learner(sabotage=FULL_LAG)
         while learner.popen.poll() is None:

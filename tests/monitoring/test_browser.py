@@ -162,3 +162,21 @@ def test_a_failed_run_shows_its_error_and_a_dashboard_that_has_gone_says_so(brow
         assert scrape(url)["rollstream_generators_wanted"][0].value == 0
         dashboard.kill()
         expect(page.locator("#offline")).to_contain_text(f"rollstream dashboard {pipeline.run_dir}")
+
+
+def test_an_open_page_learns_that_the_model_or_a_worker_could_not_load(browser, pipeline):
+    (pipeline.folder / "broken.py").write_text("import no_such_module")
+    pipeline.configure(rewards=[{"use": "broken.py:reward"}], run={"worker_timeout_s": 1})
+    _, url = start_dashboard(pipeline, "config.yaml")
+    with watched_page(browser, url) as page:
+        expect(page.locator("#phase")).to_have_text("starting")
+        pipeline.learner("model.name=./absent").finish(2)
+        expect(page.locator("#phase")).to_have_text("failed")
+        expect(page.locator("#notices")).to_contain_text("absent")
+        expect(page.locator("#tiles")).to_contain_text("Failed")
+
+        pipeline.reward_worker()
+        pipeline.learner().finish(2)
+        expect(page.locator("#notices")).to_contain_text("no_such_module")
+        page.locator("#to-errors").click()
+        expect(page.locator("#view-errors")).to_contain_text("1 reward worker ended with an error")

@@ -168,6 +168,15 @@ def test_a_learner_that_is_ended_while_it_loads_is_not_starting_for_ever(pipelin
         assert wait_for(lambda: read_folder(pipeline.run_dir))["phase"] == "silent"
 
 
+@pytest.mark.parametrize("blocked", [False, True], ids=["interrupted", "as in a collective"])
+def test_a_rank_that_dies_while_the_learner_loads_fails_the_run(pipeline, blocked):
+    sabotage = HANGS_WHILE_LOADING + "from rollstream import other_ranks as r; r._GRACE_S = 1\n"
+    sabotage += "r.ROLLSTREAM = ['sh', '-c', 'until test -e loading; do sleep 0.1; done; exit 3']\n"
+    sabotage += "r._Ranks._interrupt = lambda *_: None" * blocked
+    pipeline.learner("learner.devices=2", sabotage=sabotage).finish(1)
+    assert told(pipeline) == ("failed", "The learner's rank 1 ended with status 3. Its error is above.")
+
+
 def test_the_python_interface_tells_the_folder_of_a_launcher_that_was_killed(project):
     script = "import rollstream; rollstream.run('config.yaml', 'generator.replicas=0')"
     caller = project.start("-c", script, forked=False, program=[sys.executable])
