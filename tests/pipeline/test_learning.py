@@ -71,7 +71,7 @@ def test_reward_rises_and_the_run_folder_is_complete(pipeline, redis_server):
 def test_reward_does_not_rise_when_labels_advance_but_weights_do_not(pipeline):
     pipeline.reward_worker()
     pipeline.generator(sabotage=LABELS_WITHOUT_WEIGHTS)
-    pipeline.learner("learner.steps=40").finish()
+    pipeline.learner("learner.steps=40", "generator.max_logprob_gap=1000").finish()
     assert min(pipeline.samples()[-1]["versions"])[0] >= 35
     assert not reward_rose(pipeline.metrics())
     assert pipeline.metrics()[-1][GAP] > 0.1
