@@ -3,6 +3,7 @@
 The runs are on-policy with large updates, so sampler and learner must agree on every token of every step.
 """
 
+import json
 import signal
 from itertools import combinations, product
 from typing import NamedTuple, get_args
@@ -73,6 +74,9 @@ def by_row(completion_ids, answer, **_):
 def opposite(completion_ids, answer, **_):
     return [-2 * reward for reward in by_row(completion_ids, answer)]
 
+def held_out_only(answer, **_):
+    return [float(int(number) >= 1000) for number in answer]
+
 class TwoTurns:
     def reset(self):
         self.turn = 0
@@ -133,7 +137,24 @@ def configure(pipeline, run):
         pipeline.configure(rewards=[{"use": "mine.py:by_row", "weight": 2}, {"use": "mine.py:opposite"}])
     if run.algorithm == "jepo":  # only the hybrid has rewards for dynamic sampling to look at
         pipeline.configure(algorithm={"jepo": {"marker": ":", "hybrid": run.dynamic}})
-    return pipeline
+    if run.evaluation:
+        of_one_source = {"use": "mine.py:held_out_only", "sources": ["test.jsonl"]}
+        pipeline.configure(rewards=[*pipeline.settings["rewards"], of_one_source])
+    return pipeline if run.turns else begin_the_replies(pipeline)
+
+
+def begin_the_replies(pipeline):
+    def row(number):
+        turns = [{"role": "user", "content": f"{number}="}, {"role": "assistant", "content": "so"}]
+        return json.dumps({"prompt": turns, "answer": str(number)}) + "\n"
+
+    (pipeline.folder / "train.jsonl").write_text("".join(map(row, range(64))))
+    return pipeline.configure(data={"continue_final_message": True})
+
+
+def test_an_episode_cannot_continue_a_begun_reply(pipeline):
+    learner = begin_the_replies(configure(pipeline, Run("grpo", turns=True))).learner().finish(2)
+    assert "an episode cannot begin within an assistant turn" in learner.stderr
 
 
 @pytest.mark.parametrize(("algorithm", "feature", "value", "reason"), REFUSED)
@@ -240,6 +261,9 @@ def check_evaluation(pipeline, run):
         assert (result["eval/test/prompts"], result["eval/test/failed_prompts"]) == (3, 0)
         assert ("eval/test/jepo/reference_tokens" in result) == (run.algorithm == "jepo")
         assert ("eval/test/search/reward" in result) == (run.algorithm == "priorzero")
+        if run.algorithm != "priorzero":
+            assert [value for key, value in result.items() if "held_out_only" in key][:1] == [1]
+            assert {r for s in pipeline.samples() for r in s["rewards"]["held_out_only"]} == {None}
 
 
 def check_prompts(pipeline, run):
@@ -250,6 +274,8 @@ def check_prompts(pipeline, run):
     without_signal = () if not run.dynamic else (2,) if run.algorithm == "jepo" else (1, 2)
     kept = [answer for answer in offered if int(answer) % 3 not in without_signal]
     assert sorted(answers) == sorted(kept)
+    first = next(sample for sample in pipeline.samples() if sample["answer"] == "0")
+    assert run.turns or first["prompt"][-1] == {"role": "assistant", "content": "so"}
     assert (ledger["trained"], ledger["in_flight"]) == (STEPS * GROUPS, 0)
     assert ledger["dropped"] == ({"no_signal": len(offered) - len(kept)} if run.dynamic else {})
     if run.dynamic:
