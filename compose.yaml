@@ -59,6 +59,9 @@ services:
   learner:
     <<: *role
     command: learner "${ROLLSTREAM_CONFIG:-examples/arithmetic/config.yaml}" ${ROLLSTREAM_ARGS:-}
+    environment:
+      <<: *environment
+      ROLLSTREAM_LOCAL_GENERATORS: 1  # for the memory plan; fixed, so that scaling leaves the learner alone
     volumes:
       - <<: *project
         read_only: false  # the run folder is in there

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from .attention_shape import attention_layers
+
 GPU_COMPLETIONS = 256
 """That an engine samples at once, unless told otherwise."""
 
@@ -9,6 +11,16 @@ _CUDA_BYTES = 3 * 2**29
 """An allowance for CUDA's context, the libraries' workspaces and the CUDA graphs."""
 _LOGIT_COPIES = 4
 """Float32 tensors of the logits' size that the sampler holds at once."""
+_STATE_COLUMNS = 256
+"""A recurrent layer's state for one sequence is about this many float32 values per hidden unit."""
+
+
+def state_bytes(config: Any) -> int:
+    """An allowance for what one sequence keeps in layers that have a state in place of keys and values."""
+    text = config.get_text_config()
+    side_by_side = sum("hybrid" in kind for kind in getattr(text, "layer_types", None) or ())
+    recurrent = max(getattr(text, "num_hidden_layers", 0) - len(attention_layers(config)), 0) + side_by_side
+    return int(4 * _STATE_COLUMNS * getattr(text, "hidden_size", 0) * recurrent)
 
 
 def working_bytes(text_config: Any, value_bytes: int, completions: int, batched_tokens: int) -> int:

@@ -14,6 +14,7 @@ import torch
 
 from common.allocator import keep_freed_memory
 from common.attention_shape import cache_values
+from common.engine_memory import state_bytes
 from common.errors import RunError
 from common.messages import Completion, TokenIds
 
@@ -60,7 +61,8 @@ class TransformersEngine:
                 f"the engine takes the {self.path} path, which is slower", reason=reason
             )
         bytes_per_token = cache_values(self._model.config.get_text_config()) * self._model.dtype.itemsize
-        fitting = int(_cache_budget(device) / max(bytes_per_token * settings.context_length, 1))
+        each = bytes_per_token * settings.context_length + state_bytes(self._model.config)
+        fitting = int(_cache_budget(device) / max(each, 1))
         self.capacity = settings.config.generator.max_completions or min(max(fitting, 1), _MOST_COMPLETIONS)
         random = torch.Generator(device).manual_seed(start.seed)
         self._batch = Batch(self._decoder, random, settings.stop_ids, self.capacity, start.version)

@@ -102,11 +102,8 @@ def _new_config(model: Any, lora: LoraConfig) -> Any:
     if targets == ALL_LINEAR:
         # Mamba's kernels read the weight of `out_proj` directly, so peft refuses it there.
         skipped = ("out_proj",) if re.search("mamba|falcon_h1|nemotron_h", model.config.model_type) else ()
-        targets = [
-            name
-            for name, module in model.named_modules()
-            if _is_linear(module) and name not in towers and module is not head and not name.endswith(skipped)
-        ]
+        linear = (name for name, each in model.named_modules() if _is_linear(each) and each is not head)
+        targets = [n for n in linear if not (n in towers or n.endswith(skipped) or _is_router(model, n))]
     return peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,  # type: ignore[arg-type]
@@ -183,6 +180,11 @@ def _untie_if_trained_apart(model: Any, head: Any) -> None:
 
 def _is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | Conv1D) and not _NOT_LINEAR.search(type(module).__name__)
+
+
+def _is_router(model: Any, name: str) -> bool:
+    parent, _, last = name.rpartition(".")
+    return "router" in name.split(".") or (last == "gate" and hasattr(model.get_submodule(parent), "experts"))
 
 
 def _forward(layer: Any, inputs: Tensor) -> Tensor:

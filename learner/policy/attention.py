@@ -61,7 +61,13 @@ class TreeAttention:
                 mask = self._mask(start, start + len(query), seen, window)
             inputs = (query, self._gather(key, seen), self._gather(value, seen))
             query, key, value = (tensor.transpose(0, 1)[None] for tensor in inputs)
-            output = scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+            if query.is_cuda:  # Given a mask and fewer key heads, CUDA would build the whole score matrix.
+                key, value = (
+                    each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value)
+                )
+            output = scaled_dot_product_attention(
+                query, key, value, mask, scale=scale, enable_gqa=not query.is_cuda
+            )
             return output[0].transpose(0, 1)
 
         if window not in self._blocks:

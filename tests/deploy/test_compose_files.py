@@ -83,6 +83,7 @@ def test_scaling_rebuilds_nothing_and_changes_no_other_service_and_gpus_have_the
     one, three, on_gpus = services(tmp_path), services(tmp_path, GENERATORS=3), services(tmp_path, *GPU)
     three["generator"]["deploy"]["replicas"] = 1
     assert one == three
+    assert one["learner"]["environment"]["ROLLSTREAM_LOCAL_GENERATORS"] == "1"
     for name in ("dashboard", *ROLES):
         assert one[name]["pull_policy"] == on_gpus[name]["pull_policy"] == "never"
         assert (one[name].get("image"), on_gpus[name]["image"]) == (None, f"rollstream-{name}-gpu")

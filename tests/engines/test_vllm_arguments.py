@@ -12,8 +12,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from actors.engines import WEIGHTS_FILE
 from actors.engines.vllm.arguments import Card, engine_arguments
 from actors.engines.vllm.process import child_environment
+from common.engine_memory import state_bytes
 from common.errors import InputError
-from tests.support.engines import CONTEXT, engine_start
+from tests.support.engines import CONTEXT, HYBRID, engine_start
+from tests.support.models import make_tiny_model
 
 GIB = 2**30
 H100 = Card(memory=80 * GIB, batched_tokens=16384)
@@ -89,6 +91,18 @@ def test_the_cache_gets_what_the_weights_and_a_step_leave_of_the_share(qwen3_8b,
     assert weights / 2 < split - alone < weights / 2 + GIB
     monkeypatch.setenv("ROLLSTREAM_GPU_SHARE", "0.45")
     assert alone - arguments(qwen3_8b)["kv_cache_memory_bytes"] == pytest.approx(36 * GIB)
+
+
+def test_a_model_with_recurrent_layers_takes_as_many_completions_as_its_cache_has_states_for(tmp_path):
+    hybrid, small = make_tiny_model(tmp_path, "lfm2", **HYBRID), {"kv_cache_memory_bytes": 2**23}
+    assert arguments(hybrid)["max_num_seqs"] == 256
+    assert (
+        20
+        < arguments(hybrid, vllm=small)["max_num_seqs"]
+        < 2**23 / state_bytes(AutoConfig.from_pretrained(hybrid))
+    )
+    assert arguments(hybrid, vllm=small, max_completions=200)["max_num_seqs"] == 200
+    assert not arguments(hybrid, card=None)["enable_prefix_caching"]
 
 
 def test_a_share_that_cannot_hold_the_model_is_refused(qwen3_8b, monkeypatch):

@@ -13,6 +13,7 @@ from common.errors import InputError
 from common.models.adapters import adapted_layers
 from tests.families.test_transformers import check_family
 from tests.support.families import FAMILIES, make_family
+from tests.support.models import make_tiny_model
 from tests.support.policies import KL, LORA, ON_EXPERTS, make_policy, mixed_rows, plain_results, train
 from tests.support.sides import Sides
 from tests.support.young_adapter import kept_by_sampler, make_base, take_first_step
@@ -72,6 +73,12 @@ def test_the_options_reach_the_layers(tmp_path):
         "model.layers.1.self_attn.q_proj": (4, 6.0),
         "model.layers.1.self_attn.v_proj": (9, 2.0),
     }
+
+
+def test_a_router_that_is_a_linear_layer_gets_no_adapter_by_default(tmp_path):
+    shape = {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}
+    names = adapted_layers(make_policy(make_tiny_model(tmp_path, "jamba", **shape), lora=LORA)._network.model)
+    assert "model.layers.1.self_attn.q_proj" in names and not any("router" in name for name in names)
 
 
 def save_pefts_adapter(folder, name, **options):

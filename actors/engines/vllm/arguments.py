@@ -7,11 +7,11 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.engine_memory import GPU_COMPLETIONS
+from common.engine_memory import GPU_COMPLETIONS, state_bytes
 
 from ...gpu_claim import memory_share
 from ..interface import EngineStart
-from .cache_size import CPU_BLOCK, cpu_cache_bytes, gpu_cache_bytes, recurrent_layers
+from .cache_size import CPU_BLOCK, cpu_cache_bytes, gpu_cache_bytes, most_completions
 from .support import read_config
 
 LOAD_FORMAT = "rollstream"
@@ -55,6 +55,8 @@ def engine_arguments(start: EngineStart, weights_file: Path, card: Card | None) 
         **(_gpu_defaults(start, card, capacity) if card else _cpu_defaults(start, capacity)),
         **generator.vllm,
     }
+    if card and not generator.max_completions and (cache := arguments.get("kv_cache_memory_bytes")):
+        capacity = int(min(capacity, most_completions(start, cache)))
     return {
         **arguments,
         "model": str(start.folder if arguments.get("enforce_eager") else _lasting_copy(start.folder)),
@@ -78,7 +80,7 @@ def _user_sizes_cache(start: EngineStart) -> bool:
 
 def _cpu_defaults(start: EngineStart, capacity: int) -> dict[str, Any]:
     defaults: dict[str, Any] = {"enforce_eager": True, "block_size": CPU_BLOCK}
-    if recurrent_layers(read_config(start)):  # a CPU's scan cannot save the state at the end of a prefix
+    if state_bytes(read_config(start)):  # a CPU's scan cannot save the state at the end of a prefix
         defaults["enable_prefix_caching"] = False
     if "gpu_memory_utilization" not in start.settings.config.generator.vllm:  # there, a share of the RAM
         defaults["kv_cache_memory_bytes"] = cpu_cache_bytes(start, capacity)

@@ -4,12 +4,11 @@ import math
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from common.attention_shape import attention_layers, cache_values
-from common.engine_memory import working_bytes
+from common.engine_memory import state_bytes, working_bytes
 from common.errors import InputError
 from common.gpus import SHARE
 
@@ -20,6 +19,8 @@ from .weights import tensor_shapes
 
 CPU_BLOCK = 32
 """A group shares its prompt in whole blocks, and this is the smallest fast one."""
+_STATES = 2
+"""vLLM keeps this many of each recurrent state."""
 
 
 def cpu_cache_bytes(start: EngineStart, capacity: int) -> int:
@@ -30,7 +31,7 @@ def cpu_cache_bytes(start: EngineStart, capacity: int) -> int:
     tokens = prompts * settings.context_length + capacity * (
         settings.config.longest_completion + 2 * CPU_BLOCK
     )
-    wanted = tokens * cache_values(config) * _width(start) + capacity * _state_bytes(config)
+    wanted = tokens * cache_values(config) * _width(start) + capacity * _STATES * state_bytes(config)
     return int(min(max(wanted, 2**27), most))
 
 
@@ -63,6 +64,16 @@ def gpu_cache_bytes(start: EngineStart, card_bytes: int, capacity: int, batched_
     return int(card_bytes * memory_share() - others)
 
 
+def most_completions(start: EngineStart, cache_bytes: int) -> float:
+    """With recurrent layers, vLLM does not start unless its cache has a state for every completion."""
+    config = read_config(start)
+    if not (state := state_bytes(config)):
+        return math.inf
+    keys = start.settings.context_length * cache_values(config) * _width(start)
+    cards = start.settings.config.generator.vllm.get("tensor_parallel_size", 1)
+    return max(int(cache_bytes * cards // (_STATES * state + keys)), 1)
+
+
 def _width(start: EngineStart) -> int:
     return 4 if start.settings.dtype == "float32" else 2
 
@@ -73,14 +84,3 @@ def _values_by_part(weights_file: Path) -> Counter[str]:
     for name, shape in tensor_shapes(weights_file).items():
         parts[re.sub(r"(\.\d+)\..*", r"\1", name)] += math.prod(shape)
     return parts
-
-
-def recurrent_layers(config: Any) -> int:
-    return int(
-        max(getattr(config.get_text_config(), "num_hidden_layers", 0) - len(attention_layers(config)), 0)
-    )
-
-
-def _state_bytes(config: Any) -> int:
-    """An allowance for one completion's recurrent states, which are float32. vLLM keeps two of each."""
-    return int(recurrent_layers(config) * 2 * (2 * config.get_text_config().hidden_size * 128 * 4))

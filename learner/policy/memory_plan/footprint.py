@@ -8,6 +8,7 @@ import torch
 
 from common.attention_shape import Attention, attention_layers
 from common.config import Config
+from common.engine_memory import state_bytes
 from common.errors import first_line
 from learner.model_info import ModelInfo
 
@@ -17,9 +18,6 @@ from ..selfcheck import expected_route
 from .trace import Growth, Trace, trace
 
 log = structlog.get_logger()
-
-_STATE_COLUMNS = 256
-"""A recurrent layer's state for one sequence is about this many float32 values per hidden unit."""
 
 
 @dataclass(frozen=True)
@@ -76,12 +74,10 @@ def _skeleton(config: Config, info: ModelInfo, dtype: torch.dtype, sharded: bool
 
 def _measure(model: Any, dtype: torch.dtype, route: Route | None) -> Footprint:
     config, layers = model.config.get_text_config(), Network(model).layers
-    kinds = list(getattr(config, "layer_types", None) or ())
     route = route or expected_route(model)[0]
     head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
     linear = [module.weight for module in model.modules() if isinstance(module, torch.nn.Linear)]
     per_layer = [sum(weight.numel() for weight in layer.parameters()) for layer in layers]
-    recurrent = sum(kind in ("linear_attention", "hybrid", "hybrid_sliding") for kind in kinds)
     return Footprint(
         size=dtype.itemsize,
         frozen=sum(weight.numel() for weight in model.parameters() if not weight.requires_grad),
@@ -95,7 +91,7 @@ def _measure(model: Any, dtype: torch.dtype, route: Route | None) -> Footprint:
         head=head.numel(),
         trains_head=head.requires_grad,
         attention=attention_layers(config),
-        state=4 * _STATE_COLUMNS * head.shape[1] * recurrent,
+        state=state_bytes(config),
         text_config=config,
         route=route,
         trace=_trace_or_guess(model, layers, dtype, route),

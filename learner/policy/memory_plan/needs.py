@@ -155,7 +155,9 @@ class Needs:
             else:  # in float32: queries, results, and each block's copy of what it sees, up to 1,024 tokens
                 context = min(self.row, window or self.row)
                 copies = min(1 + context / 128, 4) if context <= 1024 else 1 + 4 * 1024 / context
-                sizes.append(4.0 * size * (2 * queries + 2 * copies * shared))
+                sizes.append(
+                    4.0 * size * (2 * queries + 2 * copies * (queries if self.machine.cards else shared))
+                )
         return sizes
 
     def _copied_paths(self, budget: int) -> float:
