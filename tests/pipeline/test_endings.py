@@ -35,7 +35,7 @@ async def make(self, weights):
 Comparison.make = make
 """
 
-CRASHES = "import actors.generator; actors.generator.claim_gpus = lambda _: {}['no luck']"
+CRASHES = "import actors.generator; actors.generator.claim_gpus = lambda *_: {}['no luck']"
 
 # The last generator is told to claim a GPU, and finds no nvidia-smi.
 ONE_GENERATOR_IS_REFUSED = """
