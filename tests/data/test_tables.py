@@ -76,7 +76,7 @@ def test_a_file_reads_the_same_however_it_was_saved(save, name, content, how):
         ("a.txt", as_csv(delimiter="\t")),
         ("a.csv", as_csv(quoting=csv.QUOTE_ALL)),
         ("a.csv", as_csv(quoting=csv.QUOTE_ALL).replace('","', '", "')),
-        ("a.csv", as_csv(lineterminator=",\n") + ",,\n,,\n"),
+        ("a.csv", as_csv(lineterminator="\r\n").replace("\r\n", ",\n") + ",,\n,,\n"),
         ("a.csv", "Questions, by level\n\n" + as_csv()),
         ("a.csv", "Prompt\nExported:,today\n,\n" + as_csv()),
         ("a.csv", as_csv().replace("question,answer", "question , answer ")),

@@ -91,6 +91,14 @@ def test_weights_that_blow_up_reach_no_file_and_no_generator(trained):
     )
 
 
+def test_an_adapter_that_blows_up_on_sharded_ranks_ends_the_run_too(pipeline):
+    pipeline.configure(model={"lora": {"rank": 2}}, rewards=[{"use": "rewards.py:noise"}])
+    pipeline.reward_worker(), pipeline.generator()
+    learner = pipeline.learner("learner.devices=2", "learner.sharding=fsdp", "learner.learning_rate=1e30")
+    assert "Step 1 ruined the weights" in learner.finish(1).stderr
+    assert pipeline.status()["phase"] == "failed" and not pipeline.metrics()
+
+
 def test_a_resume_of_weights_that_are_ruined_already_names_the_last_sound_checkpoint(trained):
     ruinous = ["learner.learning_rate=3e37", "learner.weight_decay=100"]
     trained.learner(*ruinous, sabotage=AS_AN_EARLIER_RELEASE).finish(9)
