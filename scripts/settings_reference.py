@@ -1,5 +1,6 @@
 """Write docs/settings.md from the config classes:  python scripts/settings_reference.py"""
 
+import inspect
 import json
 from collections.abc import Iterator
 from itertools import groupby
@@ -51,7 +52,7 @@ def _sections(section: type[Section], path: str, listed: dict[tuple[type, str], 
     """`listed` says where each field of a shared base class was shown first."""
     rows, shared, below = [], [], []
     for key, field in section.model_fields.items():
-        owner = next(base for base in section.__mro__ if key in vars(base).get("__annotations__", {}))
+        owner = next(base for base in section.__mro__ if key in inspect.get_annotations(base))
         if (first := listed.setdefault((owner, key), path)) != path:
             shared.append((first, key))
             continue
