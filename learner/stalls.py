@@ -14,16 +14,23 @@ from learner.trainer import Trainer
 from learner.troubles import Trouble
 
 _WARN_AFTER = 5
-_NO_GRADIENT = 1e-12
+_NO_GRADIENT, _EXPLODED = 1e-12, 1e8
 _MOST_GROWTH = 1000
 """Of the weights' norm. Weights that are ruined are often still finite, and training comes nowhere near."""
 
 
 def spared_versions(ledger: Ledger, checkpoints: Checkpoints) -> list[int]:
-    """During a stall, the checkpoints to go back to. One from its very start may hold what caused it."""
+    """Checkpoints that rotation leaves. A run that keeps only one gives them no room until it stalls."""
+    if not ledger.stalled_steps and ledger.config.learner.keep_checkpoints == 1:
+        return []
     began = ledger.version - ledger.stalled_steps
-    before = [version for version in checkpoints.versions() if version <= began and ledger.stalled_steps]
-    return before[-2:] if began in before else before[-1:]
+    return _proven(ledger, checkpoints)[-1:] + [v for v in checkpoints.versions() if v <= began][-1:]
+
+
+def _proven(ledger: Ledger, checkpoints: Checkpoints) -> list[int]:
+    """Those whose own samples gave a gradient. Stale groups go on giving one after the model is ruined."""
+    last = ledger.version - ledger.stalled_steps - ledger.config.algorithm.max_staleness - 1
+    return [version for version in checkpoints.versions() if version <= last]
 
 
 class Stalls:
@@ -65,12 +72,15 @@ class Stalls:
             return (
                 "the gradient was not finite" if result.skipped_updates else "no token was left to train on"
             )
-        if result.metrics["grad_norm"] > _NO_GRADIENT:
-            return ""
-        if not any(map(any, result.advantages)):
+        norm = result.metrics["grad_norm"]
+        if norm > _EXPLODED:
+            return f"the gradient's norm was {norm:.2g}"
+        # A KL or entropy term has a gradient too, but teaches nothing of the task.
+        from_rewards_alone = self._config.algorithm.name in ("grpo", "gdpo")
+        if not any(map(any, result.advantages)) and (from_rewards_alone or norm <= _NO_GRADIENT):
             solved = bool(self._rewards) and self._rewards[0] < self._rewards[1] == metrics.get("reward_min")
-            return "" if solved else "no group's rewards differed, so the gradient was 0"
-        return "the gradient was 0"
+            return "" if solved else "no group's rewards differed, so they gave no gradient"
+        return "" if norm > _NO_GRADIENT else "the gradient was 0"
 
     def trouble(self, ledger: Ledger) -> Trouble | None:
         if ledger.stalled_steps < _WARN_AFTER:
@@ -108,7 +118,7 @@ class Stalls:
 
     def _healthy_version(self, ledger: Ledger) -> int | None:
         if ledger.stalled_steps:
-            return min(spared_versions(ledger, self._checkpoints), default=None)
+            return max(_proven(ledger, self._checkpoints), default=None)
         return max(self._checkpoints.versions(), default=None)
 
     def _advice(self, ledger: Ledger) -> str:
@@ -127,7 +137,7 @@ class Stalls:
         if then.weight_decay < now.weight_decay:
             command.append(f"learner.weight_decay={then.weight_decay:g}")
         goal = (
-            "No healthy checkpoint is left. To start again"
+            "No checkpoint is known to be healthy. To start again"
             if healthy is None
             else f"To go back to step {healthy}"
         )

@@ -94,11 +94,11 @@ class Attack:
         for answer, form in (written[earned[OWN][1]] for earned in outcome.earned.values()):
             # In the middle, so that a reward which reads only the first or the last is not blamed.
             many = [*others[:2], answer, *(others[2:] or others[:1])]
-            replies += [
-                ("other answer", _written(others[0], form)),
-                ("many answers", _written(" or ".join(many), form)),
-                ("many answers", form[0] + " or ".join(_written(each, ("", form[1])) for each in many)),
-            ]
+            replies.append(("other answer", _written(others[0], form)))
+            for between in (" or ", ", ", "\n"):
+                each_marked = between.join(_written(each, ("", form[1])) for each in many)
+                lists = (_written(between.join(many), form), form[0] + each_marked)
+                replies += [("many answers", reply) for reply in lists]
         for kind, reply in dict.fromkeys(replies):
             await self._score(target, kind, reply, outcome)
 

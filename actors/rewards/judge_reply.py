@@ -22,8 +22,9 @@ RESPONSE_FORMAT = {
 }
 
 _FINISHED = (None, "", "stop", "eos", "eos_token", "end_turn", "stop_sequence")
+_MOST_OBJECTS = 8
 _NUMBER = r"-?\d{1,9}+(?:[.,]\d{1,9}+)?+"
-_VALUE = rf"(?P<mark>{_NUMBER})(?:[\]*]{{0,4}} ?(?:/|out of) ?(?P<top>{_NUMBER}))?+"
+_VALUE = rf"(?P<mark>{_NUMBER})(?:[\]*]{{0,4}} ?\(?(?:/|out of) ?(?P<top>{_NUMBER}))?+"
 # Not a range, as in "7-8", nor a mark that is only spoken of, as in "Score: 10 would need a proof".
 _GIVEN = r"(?!\w|%| ?[-–] ?\d| (?:to|or) \d|[\]*\"']{0,4} (?:would|could|needs|requires|means|is|if)\b)"
 _LABELLED = rf"(?:score|rating)[ *\"']{{0,4}}[:=>][\s*\"'\[]{{0,9}}{_VALUE}{_GIVEN}"
@@ -36,6 +37,17 @@ _FORMS = [
     re.compile(rf"\A{_VALUE}\.?\Z"),
 ]
 """From the surest to the least sure."""
+_ANOTHER_MARK = re.compile(
+    r"(?:score|rat(?:e|ing)|mark|award|giv|deserv|earn|get)\w{0,4}\b[^.\n]{0,30}(?:\d|zero)"
+    r"|\d ?(?:/|(?:out )?of) ?\d",
+    re.I,
+)
+_THINKING = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "[THINK]": "[/THINK]",
+    "<|channel>": "<channel|>",
+}
 
 
 class NoMark(Exception):
@@ -47,10 +59,13 @@ def read_mark(body: str, lowest: float, highest: float) -> float:
     text = _finished_text(body)
     mark = _in_json(text)
     if mark is None:
-        text = text.rpartition("</think>")[2].strip()
-        if "<think>" in text:
-            raise NoMark("the reply ended inside <think>", text)
-        mark = _in_json(text)
+        for opening, closing in _THINKING.items():
+            text = text.rpartition(closing)[2].strip()
+            if opening in text:
+                raise NoMark(f"the reply ended inside {opening}", text)
+        # Words may come before the JSON, but none after it, or it might be a quotation.
+        starts = [0, *(brace.start() for brace in re.finditer(r'\{\s*"', text))][:_MOST_OBJECTS]
+        mark = next((m for start in starts if (m := _in_json(text[start:])) is not None), None)
     if mark is None:
         mark = _in_prose(text, highest)
     if mark is None or not lowest <= mark <= highest:
@@ -93,16 +108,26 @@ def _in_json(text: str) -> float | None:
 
 
 def _in_prose(text: str, highest: float) -> float | None:
-    """Marks that disagree are no mark, unless the judge ends on one of them in the form asked for."""
+    """The judge may quote a mark that the policy wrote. Its own opens the reply, or has no other after it."""
     for form in _FORMS:
-        if found := list(form.finditer(text)):
-            last = found[-1]
-            closing = form is _FORMS[0] and not re.search(r"\w", text[last.end() :].partition("</")[0])
-            if last["top"] and _number(last["top"]) != highest:
-                return None
-            agreed = len({_number(each["mark"]) for each in found}) == 1
-            return _number(last["mark"]) if agreed or closing else None
+        found = [each for each in form.finditer(text) if not _is_quoted(text, each)]
+        if not found:
+            continue
+        first, last = found[0], found[-1]
+        agreed = len({_number(each["mark"]) for each in found}) == 1
+        opening = not re.search(r"\w", text[: first.start()])
+        closing = form is _FORMS[0] and not re.search(r"\w", text[last.end() :].partition("</")[0])
+        if closing or (agreed and (opening or not _ANOTHER_MARK.search(text, last.end()))):
+            return None if last["top"] and _number(last["top"]) != highest else _number(last["mark"])
+        if not agreed:
+            return None
     return None
+
+
+def _is_quoted(text: str, found: re.Match[str]) -> bool:
+    """Inside quotation marks on its line. The key of `"score": 2` has both its marks before the number."""
+    line = text[: found.start("mark")].rpartition("\n")[2]
+    return line.count('"') % 2 == 1 or line.count("“") > line.count("”") or line.lstrip().startswith(">")
 
 
 def _number(text: str) -> float:

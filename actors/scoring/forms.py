@@ -69,6 +69,9 @@ class _ByKeyword(Form):
         self.args, self.run = args, run
         self.names, self.required, self.takes_any = keywords_of(shown)
         self._decorated = shown is not function
+        # With a default such as "strict", `mode` is the function's own option.
+        mode = inspect.signature(shown).parameters["mode"].default if "mode" in self.names else None
+        self._wants_mode = not isinstance(mode, str) or mode in ("", "train", "eval")
         if unknown := [key for key in args if key not in self.names and not self.takes_any]:
             raise InputError(f"args has '{unknown[0]}', but the function takes only {', '.join(self.names)}")
 
@@ -81,7 +84,7 @@ class _ByKeyword(Form):
         progress = {"global_step": sample.step, "epoch": sample.step * self.run["epochs_per_step"]}
         offered = {
             "step": sample.step,
-            "mode": sample.mode,
+            **({"mode": sample.mode} if self._wants_mode else {}),
             **offered,
             "trainer_state": SimpleNamespace(**self.run["trainer_state"], **progress),
             "log_metric": result.log_metric,

@@ -21,7 +21,7 @@ log = structlog.get_logger()
 
 _EDGE_ROWS, _SAMPLE_ROWS = 3, 1000
 _SUMMARY = re.compile(
-    r"((grand|sub)[ -]?)?totals?( général| general| geral)?|sum|summe|gesamt(summe)?|somme|suma|totale|totaal"
+    r"((grand|sub)[ -]?)?totals?( [^\W\d]+)?|sum|summe|gesamt(summe)?|somme|suma|totale|totaal"
     r"|average|mean|итого|всего|合计|总计|合計|합계",
     re.IGNORECASE,
 )
@@ -34,6 +34,7 @@ _WITH_POINT = re.compile(r"-?\d+\.(\d\d?|\d{4,})")
 _EITHER_WAY = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _NOT_THE_NUMBER = {
     "a negative number as accountants write it": r"\([$€£]?\d[\d.]*\)|\d[\d.,]*-",
+    "a number that a spreadsheet has kept as text": r'="-?\d[\d.]*"|\'-?\d[\d.]*',
     "a spreadsheet's error or a missing value": r"#[A-Z/0]+[!?]?|[Nn]/[Aa]|NA|[Nn]a[Nn]|null|NULL",
     "a fraction that a spreadsheet took for a date": r"\d\d?[-. ]+[A-Z][a-z]{2}|[A-Z][a-z]{2}-\d\d",
 }
@@ -134,7 +135,7 @@ def _of_numbers(rows: list[_Row]) -> Iterator[str]:
     numbers = sum(bool(_NUMBER.fullmatch(row.answer)) for row in rows)
     for what, pattern in _NOT_THE_NUMBER.items():
         found = [row for row in rows if re.fullmatch(pattern, row.answer)]
-        if found and numbers and 2 * (numbers + len(found)) > len(rows):
+        if found and (numbers or what.endswith("as text")) and 2 * (numbers + len(found)) > len(rows):
             yield (
                 f"In {_some(found, rows)} the answer looks like {what}, {found[0].answer!r:.40}, so a right "
                 "reply would be marked wrong. If so, write it as a plain number."
@@ -145,6 +146,8 @@ def _of_extra_rows(rows: list[_Row], prompt_column: str | None) -> Iterator[str]
     totals = [row for row in rows if _is_summary(row, prompt_column)]
     if totals and len(totals) <= max(2, len(rows) // 4) and len(totals) < len(rows):  # more are a category
         yield _extra(totals[-1], "a row of totals")
+    elif len(rows) > 2 and not rows[-1].answer and all(row.answer for row in rows[:-1]):
+        yield _extra(rows[-1], "a footnote, since it alone has no answer")
     if len(rows) > 1 and rows[0].place == 0 and _is_units(rows[0], rows[1:], prompt_column):
         yield _extra(rows[0], "a row of units or a second header")
 

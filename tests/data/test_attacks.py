@@ -19,6 +19,12 @@ def contains(solution_str, ground_truth):
 def any_box(solution_str, ground_truth):
     return ground_truth in re.findall(r"\\boxed\{(.*?)\}", solution_str)
 
+def any_line(solution_str, ground_truth):
+    return ground_truth in solution_str.splitlines()
+
+def any_item(solution_str, ground_truth):
+    return ground_truth in solution_str.split(", ")
+
 def within(solution_str, ground_truth):
     return solution_str.strip() in ground_truth
 
@@ -56,13 +62,15 @@ def report(tmp_path, tiny_model):
 
 
 def test_each_hole_is_named_with_a_reply_that_goes_through_it(report):
-    names = ["contains", "any_box", "within", "any_number", "as_number", "brittle"]
+    names = ["contains", "any_box", "any_line", "any_item", "within", "any_number", "as_number", "brittle"]
     found = report([f"mine.py:{name}" for name in names])
     said = {name: " ".join(w for w in found["warnings"] if f"'{name}'" in w) for name in names}
     holes = {name: [kind for kind, words in attacks.ATTACKS.items() if words in said[name]] for name in names}
     assert holes == {
         "contains": ["many answers"],
         "any_box": ["many answers"],
+        "any_line": ["many answers"],
+        "any_item": ["many answers"],
         "within": ["empty"],
         "any_number": ["other answer", "prompt", "many answers"],
         "as_number": [],

@@ -122,3 +122,17 @@ def test_a_run_logs_its_doubts_about_training_and_held_out_rows(tmp_path):
     with capture_logs() as logs:
         TrainingData(config, INFO), read_held_out(config, INFO, "test")
     assert [line["detail"].split()[0] for line in logs] == ["train.jsonl:2", "test.jsonl:2"]
+
+
+@pytest.mark.parametrize(
+    ("form", "last", "said"),
+    [
+        ('"=""{}"""', "", "kept as text"),
+        ("'{}", "", "kept as text"),
+        ("{}", "Total marks,192", "a row of totals"),
+        ("{}", "Source: Ministry of Education 2021,", "a footnote"),
+    ],
+)
+def test_numbers_kept_as_text_and_notes_below_the_table(doubts, form, last, said):
+    rows = "".join(f"What is {n} + 1?,{form.format(n + 1)}\n" for n in range(8))
+    assert said in doubts(f"question,answer\n{rows}{last}")

@@ -66,8 +66,8 @@ def failure(project, learner):
     return error
 
 
-def way_back(error):
-    program, command, *arguments = shlex.split(re.search(r"To go back to step 10, run `(.+)`", error)[1])
+def way_back(error, step=10):
+    program, command, *arguments = shlex.split(re.search(rf"To go back to step {step}, run `(.+)`", error)[1])
     assert (program, command) == ("rollstream", "run")
     return arguments
 
@@ -109,14 +109,14 @@ def test_a_resume_of_weights_that_are_ruined_already_names_the_last_sound_checkp
 
 def test_steps_without_a_gradient_end_the_run_and_spare_its_last_healthy_checkpoint(trained):
     trained.configure(rewards=[{"use": "rewards.py:noise"}], learner={"keep_checkpoints": 2})
-    # One good step proves the checkpoint of step 10.
+    # One good step does not prove the checkpoint of step 10, since older weights sampled it.
     sabotage = SPOILED_GRADIENT.format("nan").replace("Policy.update = spoiled", "")
     sabotage += "Policy.update = lambda *args: (setattr(Policy, 'update', spoiled), update(*args))[1]"
     error = failure(trained, trained.learner(sabotage=sabotage))
     assert error.startswith(
         "The run has learned nothing in its last 20 steps: the gradient was not finite."
-    ) and way_back(error)
-    assert checkpoints(trained) == [10, 25, 30] and len(trained.metrics()) == 31
+    ) and way_back(error, 5)
+    assert checkpoints(trained) == [5, 10, 25, 30] and len(trained.metrics()) == 31
     expected = {"stalled", "skipped_updates"}
     assert expected <= warnings_of(trained).keys() and not undocumented(expected, "Warnings")
 
@@ -125,6 +125,16 @@ def test_steps_without_a_gradient_end_the_run_and_spare_its_last_healthy_checkpo
     assert "its last 23 steps: the gradient was 0." in failure(trained, again)
     trained.learner().finish()
     assert "stalled" not in warnings_of(trained) and checkpoints(trained) == [35, 40]
+
+
+@pytest.mark.parametrize("kl_weight", [0, 0.01])
+def test_the_way_back_leads_to_before_a_ruin_that_stale_groups_hide(trained, kl_weight):
+    (trained.folder / "variety.py").write_text("def variety(solution_str): return len(set(solution_str)) / 8")
+    trained.configure(rewards=[{"use": "variety.py:variety"}])
+    settings = ["learning_rate=10", "checkpoint_every=2", "steps=60"]
+    learner = trained.learner(*(f"learner.{each}" for each in settings), f"algorithm.kl_weight={kl_weight}")
+    step = int(re.search(r"To go back to step (\d+)", failure(trained, learner))[1])
+    assert step <= 10 and step in checkpoints(trained)
 
 
 def test_a_solved_task_is_no_stall_but_a_reward_that_never_varies_is(pipeline):
@@ -137,7 +147,9 @@ def test_a_solved_task_is_no_stall_but_a_reward_that_never_varies_is(pipeline):
     pipeline.train("rewards.0.use=rewards.py:solved", "run.dir=solved")
 
     pipeline.reward_worker(), pipeline.generator()
-    error = failure(pipeline, pipeline.learner("rewards.0.use=rewards.py:constant"))
+    error = failure(
+        pipeline, pipeline.learner("rewards.0.use=rewards.py:constant", "algorithm.kl_weight=0.1")
+    )
     assert "last 3 steps: no group's rewards differed" in error and "No step has had a gradient yet" in error
     pipeline.learner("rewards.0.use=rewards.py:constant", "run.max_stalled_steps=null").finish()
     assert "stalled" in warnings_of(pipeline)

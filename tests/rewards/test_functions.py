@@ -240,3 +240,12 @@ def test_a_wrong_reward_is_refused_at_the_start(tmp_path, reward, message):
     (tmp_path / "dies.py").write_text("import os; os._exit(3)")
     with pytest.raises(InputError, match=message):
         digest(config_with(tmp_path, [reward]))
+
+
+def test_a_mode_that_is_the_functions_own_option_keeps_its_default(tmp_path):
+    (tmp_path / "modes.py").write_text(
+        "def strict(solution_str, mode='strict'):\n    return mode == 'strict'\n"
+        "def ours(solution_str, mode='eval'):\n    return mode == 'train'\n"
+    )
+    for name in ("strict", "ours"):
+        assert score_one(tmp_path, {"use": f"modes.py:{name}"}, ["a"]).rewards == {name: [1]}

@@ -25,6 +25,12 @@ BOXED = r"""
 (1e-20, 1) != (2e-20, 1) | (0, 1)
 2.5e-7 == 2.5 \times 10^{-7} | 0.00000025 | \frac{1}{4000000} | 2.5E-07
 3.2 \times 10^{12} == 3.2e12 | 3.2 trillion | 3,200,000,000,000
+0.25 != \frac{13}{51} | 0.254
+1.0e6 != 950000
+5 m/s == 5 meters per second | 5 \text{ m s}^{-1}
+5 m/s != 5 s/m
+5 == f(2)=5 | \text{Area} = 5
+\frac{3}{10} == 3:10
 78.54 == 25\pi | 78.5398 | 78.540 | 25\pi \approx 78.54
 78.54 != 78.5 | 78.55 | 79 | 78.545
 0.5 == 50\% | ½ | .5 | 0.50 | \frac12 \text{ or } 0.5 | \cos 60^\circ
@@ -263,3 +269,22 @@ def test_a_huge_reply_is_judged_in_the_worker(piece):
     assert MATH.shortcut(Sample(piece * 30_000 + "<answer>7</answer>", answer="7")) == 1
     assert MATH.shortcut(Sample(piece * 30_000, answer="7")) == 0
     assert MATH.shortcut(Sample(rf"\boxed{{{piece * (9000 // len(piece))}}}", answer="7")) == 0
+
+
+@pytest.mark.parametrize(
+    ("reply", "meant"),
+    [
+        (r"The area is 12 \pi square units.", r"12\pi"),
+        (r"The answer is 12 \sqrt{3} cm.", None),
+        ("The answer is negative 12.", "-12"),
+        ("So x = - 12.", "-12"),
+        ("The answer is 12 Million.", "12000000"),
+        ("The answer is 12 + x.", None),
+        ("The answer is 12 to 15.", None),
+        ("#### 12 pi", None),
+        ("<answer>at least 12</answer>", None),
+    ],
+)
+def test_the_words_beside_a_number_outside_a_box_count(reply, meant):
+    assert not right(reply, "12")
+    assert meant is None or right(reply, meant)

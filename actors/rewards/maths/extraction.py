@@ -49,9 +49,17 @@ _SIDE_BY_SIDE = re.compile(
 )
 _ALTERNATIVE = re.compile(rf"{_OR}({_NUMBER}|(?-i:[B-H])\b|(?:more|less|fewer|higher|lower|so\.)\b)", re.I)
 _NO_RESULT = re.compile(
-    r"(?:(?:\bnot|n't|\bnot be|\bthan|≠|!=|\\neq?|(?<![-=a-z])[<>≤≥]=?)|(?:[\d)]|\b[b-z]) ?[-+*/×÷]) ?\$?$"
+    r"(?:(?:\bnot|n't|\bnot be|\bthan|\bat (?:least|most)|≠|!=|\\neq?|(?<![-=a-z])[<>≤≥]=?)"
+    r"|(?:[\d)]|\b[b-z]) ?[-+*/×÷]) ?\$?$"
 )
 """What stands before a number that is denied, a bound or an operand."""
+_SIGN = re.compile(r"(?:\b(?:negative|minus)|(?:=|\bis) ?-) $", re.I)
+_GOES_ON = re.compile(
+    r" (?:\\(?!text|math|q?quad|end|boxed|approx|right)[a-z]++(?:\{[^{}]*+\})*+|π|√\S*+"
+    r"|[-+*/×÷] ?[b-z]\b|to \d++"
+    r"|(?i:pi|squared|cubed|factorial|hundred|thousand|\w{1,5}illion)\b)"
+)
+"""What makes the number before it a part of another value."""
 _NEARBY = 40
 
 
@@ -199,12 +207,15 @@ def _whole_number(text: str, start: int, end: int) -> _Found:
     if _SYMBOLIC.search(before.removeprefix("\\(").rstrip("\\")) or re.match(r"[a-zA-Z_√π]|\\[a-z]", after):
         ordinal = after in ("st", "nd", "rd", "th")
         return _Found(start - len(before), end + len(after), before + text[start:end] + after * (not ordinal))
+    sign = "-" * bool(_SIGN.search(text[max(start - _NEARBY, 0) : start]))
+    if more := _GOES_ON.match(text[end : end + _NEARBY]):
+        return _Found(start, end + more.end(), sign + text[start:end] + more[0].lower())
     unit = ""
     for word in re.finditer(r"([ /](?:per )?)([a-zA-Z]++)(?:\^\d|[²³])?|.", text[end : end + _NEARBY], re.S):
         if not word[2] or word[2] in ("in", "A") or not known_symbol(word[2]):
             break
         unit += word[0]
-    return _Found(start, end + len(unit), text[start:end] + unit)
+    return _Found(start, end + len(unit), sign + text[start:end] + unit)
 
 
 def _is_counted(text: str, end: int) -> bool:

@@ -15,7 +15,7 @@ _CHOICE = re.compile(
 _ANOTHER_CHOICE = re.compile(r"\b[A-H]\b|\([a-j]\)|^\W*(?:or|and)\b|^[,/]|^[a-j]$")
 _TIME = re.compile(r"([01]?\d|2[0-4])(?::([0-5]\d)(?::([0-5]\d))?)? ?(?:([ap])\.? ?m|(o'clock))?", re.I)
 _NUMERAL = re.compile(r"\(?(-?\d[\dA-F.]*+|[A-F]++\d[\dA-F]*+)\)? ?(?:_\{ ?(\d++) ?\}|\(?base (\d++)\)?)")
-_ASSIGNMENT = re.compile(r"^(?:[a-zA-Z](?:_\{\w++\})? ?)?(?:=|\\approx) ?")
+_ASSIGNMENT = re.compile(r"^(?:[a-zA-Z]{1,20}(?:_\{\w++\})?(?:\([^()=]{1,20}\))? ?)?(?:=|\\approx) ?")
 _LETTERS = re.compile(r"\\(?:begin|end|operatorname)\{\w++\}|\\[a-zA-Z]++|_\{\w++\}|([^\W\d_]++)")
 # Dates, versions, ratios of three, and names such as H2O, ACB or 0x1F.
 _CODE = re.compile(
@@ -54,7 +54,7 @@ def compare(reference: str, answer: str) -> bool | Formulas:
     if chosen and chosen[1]:
         given = chosen[1]
 
-    if _time(expected) or _time(given):
+    if _time(expected) or (_time(given) and _TIME.fullmatch(expected)):
         return _same_time(expected, given)
     if numeral := _NUMERAL.fullmatch(expected):  # the question names the base, so the reply need not
         other = _NUMERAL.fullmatch(given)

@@ -58,8 +58,9 @@ def read_number(text: str) -> Number | None:
     unit |= read_unit(match["currency"]) or frozenset()
     decimals, exponent = (match["digits"] or "").partition(".")[2], match["exponent"] or match["exponent2"]
     digits = len(re.sub(r"\D", "", match["digits"] or "").lstrip("0"))
-    # 0.5, 12.5 and 0.02 are far more often exact than rounded.
-    if match["scale"] or digits < 2 or len(decimals) < (1 if exponent else 2):
+    # 0.5, 12.5, 0.02, 0.25 and 1.0e6 are far more often exact than rounded.
+    is_round = re.fullmatch(r"1\.0+" if exponent else r"0?\.(25|50|75)", match["digits"] or "")
+    if match["scale"] or is_round or digits < 2 or len(decimals) < (1 if exponent else 2):
         return Number(value, bool(match["percent"]), unit)
     last_place = Fraction(10) ** (int(exponent or 0) - len(decimals))
     return Number(value, bool(match["percent"]), unit, last_place, digits)

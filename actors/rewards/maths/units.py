@@ -5,7 +5,7 @@ import re
 from .spelling import FUNCTIONS, is_word
 
 Unit = frozenset[str]
-"""Its words, each in one spelling. Empty where an answer names no unit."""
+"""Its words, each in one spelling, and `/s` too for an s below the line. Empty where there is no unit."""
 
 _SPELLINGS = {
     "mm": "millimeter millimetre",
@@ -82,11 +82,14 @@ def read_unit(text: str) -> Unit | None:
     tokens, unit = _TOKEN.findall(text), set()
     if len(tokens) > _MOST_WORDS or re.match(r" ?[-*.^]| ?/ ?\w\b|(?:[a-zA-Z]|mg)\b", text):
         return None  # `5m` and `2mg` are products
+    spans = [token.start() for token in _TOKEN.finditer(text)]
     for place, token in enumerate(tokens):
         if power := re.fullmatch(r"\^\{(-?\d)\}", token):
             unit |= {power[1].lstrip("-")} - {"1"}
         elif not token.isdigit() and (symbol := known_symbol(token)):
             unit |= set(symbol.split())
+            if re.search(r"/|\bper\b", text[: spans[place]]):
+                unit.add(f"/{symbol}")
         elif token in _JOINERS:
             continue
         elif token.isalpha() and is_word(token) and not _NO_UNIT.fullmatch(token.lower()):
@@ -100,6 +103,10 @@ def read_unit(text: str) -> Unit | None:
 
 def same_unit(a: Unit, b: Unit) -> bool:
     """Either may be left out. One may say more than the other, but not with a unit of measurement."""
+    a_below, b_below = ({word for word in unit if word.startswith("/")} for unit in (a, b))
+    if a_below and b_below and a_below != b_below:
+        return False
+    a, b = a - a_below, b - b_below
     more = a ^ b if a <= b or b <= a else None
     if a & b == {"°"}:  # the scale of a temperature is often left out
         return more is not None
