@@ -25,7 +25,7 @@ _RUINED = -50.0
 
 class Prober:
     def __init__(self, trainer: Trainer, info: ModelInfo, roster: Roster, context_length: int) -> None:
-        self._trainer, self._roster = trainer, roster
+        self._trainer, self._roster, self._is_first = trainer, roster, True
         self._token_ids = np.array(info.tokenizer.encode(_TEXT)[: context_length - 1], np.int32)
 
     def measure(self) -> Probe | None:
@@ -39,6 +39,10 @@ class Prober:
         return Probe(token_ids=self._token_ids.tolist(), log_probs=log_probs.tolist()) if is_usable else None
 
     def measure_if_wanted(self) -> Probe | None:
-        """It costs a forward pass, so it is made only while some generator has yet to be compared."""
+        """It costs a forward pass, so it is made only while some generator has yet to be compared.
+
+        After the first step every generator has, though the roster may not show it yet.
+        """
         generators = self._roster.workers("generator").values()
-        return self.measure() if any(worker.status.wants_probe for worker in generators) else None
+        is_first, self._is_first = self._is_first, False
+        return self.measure() if is_first or any(each.status.wants_probe for each in generators) else None
