@@ -308,6 +308,8 @@ def _learn(setup: Setup, config: Config, url: str) -> None:
     def with_backlog(ledger: Ledger, batch: list[Scored]) -> dict[str, float]:
         return progress_metrics(ledger, batch) | {"backlog": len(ledger.ready) - len(batch)}
 
+    # After a fork torch makes its thread pool anew, and autograd's threads would race to do that.
+    torch.set_num_threads(torch.get_num_threads())
     with (
         mock.patch("learner.trainer.Policy", policy),
         mock.patch("learner.probe.Prober.measure", return_value=None),  # simulated engines have no log-probs
