@@ -1,10 +1,5 @@
 """A pass that runs out of memory is repeated in smaller parts, and the gradient is the same."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -15,6 +10,7 @@ from learner.policy.packing import PATHS_PER_TOKEN, inputs_of, plan
 from tests.memory.small_device import limit_memory
 from tests.support.models import make_tiny_model
 from tests.support.policies import LORA, gradients, make_policy, mixed_rows, row, weighted_loss
+from tests.support.two_ranks import run_on_two_ranks
 
 
 def retries(logs):
@@ -81,14 +77,7 @@ def test_a_real_failure_to_allocate_is_recognised(tiny_model):
 
 
 def test_one_of_two_ranks_retries_alone_under_ddp_and_says_why_it_cannot_under_fsdp(tiny_model):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    launch = subprocess.run(
-        [*torchrun, "--nproc-per-node=2", "-m", "tests.memory.small_device", tiny_model],
-        cwd=Path(__file__).parents[2],
-        env={**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-    )
+    launch = run_on_two_ranks("tests.memory.small_device", tiny_model)
     assert launch.stdout.count("the same gradient") == 2, launch.stderr[-6000:]
     assert launch.stdout.count("repeated with less") == 1
     assert "cannot try again alone. To go on, set learner.micro_batch_tokens=" in launch.stderr

@@ -1,10 +1,6 @@
 """Two real processes over gloo do what one does."""
 
 import functools
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +10,7 @@ from tests.support.families import make_family
 from tests.support.models import make_tiny_model
 from tests.support.policies import mixed_rows
 from tests.support.policy_ranks import CASES, policy_for, step, story
+from tests.support.two_ranks import run_on_two_ranks
 
 pytestmark = [pytest.mark.parametrize("case", CASES), pytest.mark.parametrize("sharding", ["ddp", "fsdp"])]
 
@@ -23,14 +20,7 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     for family in {family for family, _ in CASES.values()}:
         (make_family if family in ("gemma3", "qwen3_next") else make_tiny_model)(root / family, family)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    launch = subprocess.run(
-        [*torchrun, "--nproc-per-node=2", "-m", "tests.support.policy_ranks", root],
-        cwd=Path(__file__).parents[2],
-        env={**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-    )
+    launch = run_on_two_ranks("tests.support.policy_ranks", root)
     assert launch.returncode == 0, launch.stderr[-6000:]
     return root
 
