@@ -9,6 +9,8 @@ from hypothesis.internal.conjecture import providers
 from tests.support.pipeline import Project
 from tests.support.redis_server import RedisServer
 
+pytest.register_assert_rewrite("tests.support.pairs")
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
 # Hypothesis also draws the literals of whatever is imported, so examples would depend on the order of tests.

@@ -5,10 +5,10 @@ from functools import partial
 
 import pytest
 
-from tests.pipeline.test_pairs import FAMILY, HYBRID, STEPS, Run, check_evaluation, check_sampling, configure
 from tests.support.families import FAMILIES
 from tests.support.faults import die_after_step, same_bits, save_when_revived
 from tests.support.models import DIGITS_AND_LETTERS, make_tiny_model
+from tests.support.pairs import FAMILY, HYBRID, STEPS, Run, check_evaluation, check_sampling, configure
 
 STOP = ["3", "e", "q", "x"]
 RUNS = [
