@@ -11,6 +11,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, FiniteFloat, Va
 
 from .config import Config
 from .config.needs import ActionChoice
+from .draw import Draw
 from .format_1 import upgrade_completion
 from .gpus import GpuSplit
 from .sampling import PLAIN, SamplingOptions
@@ -48,6 +49,7 @@ class Prompt(Message):
     """Where the row came from, such as `train.jsonl:12`."""
     source: str = ""
     """The `path` or `reasoning_gym` of its source, for rewards that are for some sources alone."""
+    draw: Draw | None = None
 
     def identity(self, *, of_episode: bool) -> bytes:
         """Equal for rows that pose the same problem. An environment reads the other columns too."""

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 import structlog
 
 from common.messages import Scored
+from learner.curriculum.review import review
+from learner.data.training import TrainingData
 from learner.evaluation.evaluator import Evaluator
 from learner.flow.depth import Depth
 from learner.flow.ledger import Stepped
@@ -34,6 +36,7 @@ class Loop:
     recorder: StepRecorder
     stalls: Stalls
     guard: Guard
+    data: TrainingData
     depth: Depth = field(default_factory=Depth)
 
     def run(self) -> None:
@@ -67,8 +70,9 @@ class Loop:
 
         samples = self.recorder.samples(batch, result)
         with self.state.changed:
+            pools, of_pools = review(groups, ledger, self.trainer.algorithm, self.data)
             # The step counts once the journal has it. A restart cuts off metrics that got ahead of it.
-            metrics = self.recorder.write_step(groups, batch, result, evaluated, samples)
+            metrics = self.recorder.write_step(groups, batch, result, evaluated | of_pools, samples)
             self.state.commit(
                 Stepped(
                     trained=[scored.group.task.id for scored in batch],
@@ -77,6 +81,7 @@ class Loop:
                     stall=self.stalls.cause(result, metrics),
                     depth=self.depth.after_step(ledger, self.state.wait, metrics),
                     outcome=result.outcome if ledger.code else {},
+                    pools=pools,
                 )
             )
             self.state.running_batch = None

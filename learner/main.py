@@ -185,7 +185,16 @@ class _Learner:
             state.ledger, self.folder, self.monitor, trainer, self.publisher, self.data, self.info.tokenizer
         )
         self.loop = Loop(
-            state, trainer, self.publisher, prober, evaluator, schedule, recorder, self.stalls, guard
+            state,
+            trainer,
+            self.publisher,
+            prober,
+            evaluator,
+            schedule,
+            recorder,
+            self.stalls,
+            guard,
+            self.data,
         )
 
     def run(self) -> Order | None:

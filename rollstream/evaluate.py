@@ -24,7 +24,7 @@ def evaluate(config: Config, as_json: bool) -> None:
         # LoRA and shards stay, so that what fits for training fits here. A new adapter changes no weight.
         devices = config.learner.devices if config.learner.sharding == "fsdp" else 1
         values["algorithm"] |= AlgorithmConfig(kl_weight=0).model_dump(include=_OF_TRAINING)
-        values["data"] |= {"train": [], "submitted": False}
+        values["data"] |= {"train": [], "submitted": False, "curriculum": None}
         values["learner"] |= {"steps": 0, "devices": devices, "keep_best_model": False}
         values["learner"] |= LearnerConfig().model_dump(include=_OF_TRAINING)
         values["evaluation"] |= {"early_stopping": None}

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from .curriculum import CurriculumConfig
 from .fields import HeldOutTemperature, LocationOrName, Options, Section
 from .sampling import HeldOutSampling
 
@@ -133,6 +134,8 @@ class DataConfig(Layout):
     """Shuffle the rows anew for each epoch, by `run.seed`. `false` keeps the files' order."""
     epochs: Annotated[int, Field(ge=1)] | Literal["auto"] | None = "auto"
     """Passes over the data; `null` is unlimited. `auto` is as many as `learner.steps` needs, or else one."""
+    curriculum: CurriculumConfig | None = None
+    """Spend the sampling on prompts whose groups still differ in reward. `{}` turns it on."""
     submitted: bool = False
     """Accept prompts from `rollstream submit`. They are used before those from files."""
     max_submitted: int = Field(10_000, ge=1)

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from ..keys import DEFAULT_RUN
 from .algorithm import AlgorithmConfig
 from .algorithm_checks import check_algorithm
+from .curriculum import check_curriculum
 from .data import DataConfig
 from .environment import REWARD, EnvironmentConfig, check_environment
 from .evaluation import EvaluationConfig
@@ -85,6 +86,7 @@ class Config(Section):
         check_sampling(self.sampling, {"evaluation": self.evaluation, **held_out}, self.algorithm)
         if self.learner.steps != 0:
             check_algorithm(self.algorithm, self.sampling, self.learner, self.rewards)
+            check_curriculum(self)
         return self
 
     @property
@@ -118,8 +120,9 @@ class Config(Section):
         return [reward.gate.reward for reward in self.rewards if reward.gate]
 
     def parts_in_use(self, label: str) -> list[str]:
-        """Those of this reward that a weight, a gate or the evaluation names."""
+        """Those of this reward that a weight, a gate, the evaluation or the curriculum names."""
         names = [*self.reward_weights, *self.gates, self.evaluation.correct_reward or ""]
+        names.append((self.data.curriculum and self.data.curriculum.reward) or "")
         return [name.removeprefix(f"{label}/") for name in names if name.startswith(f"{label}/")]
 
     @property

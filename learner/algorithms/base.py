@@ -87,8 +87,8 @@ class Algorithm(ABC):
     def rewards(self, scored: Scored) -> Rewards:
         return shape(scored, self.config)
 
-    def rewards_differ(self, rewards: Rewards) -> bool:
-        return varies(rewards.total)
+    def rewards_differ(self, rewards: Rewards, by: float = 0) -> bool:
+        return varies(rewards.total, by)
 
     def has_signal(self, scored: Scored) -> bool:
         """Whether the group would give a gradient. Dynamic sampling drops the others."""

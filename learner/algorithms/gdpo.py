@@ -41,6 +41,6 @@ class GDPO(GRPO):
         first = next((name for name, weight in self.config.reward_weights.items() if weight), None)
         return shape(scored, self.config, penalised=self.settings.soft_reward or first)
 
-    def rewards_differ(self, rewards: Rewards) -> bool:
+    def rewards_differ(self, rewards: Rewards, by: float = 0) -> bool:
         """Rewards with a constant sum can still differ once each is normalised."""
-        return any(varies(values) for values in rewards.shaped.values())
+        return any(varies(values, by) for values in rewards.shaped.values())

@@ -12,9 +12,9 @@ EPSILON = 1e-4
 EQUAL = 1e-8
 
 
-def varies(values: Tensor) -> bool:
+def varies(values: Tensor, by: float = 0) -> bool:
     scored = values[values.isfinite()]
-    return len(scored) > 1 and bool(scored.max() - scored.min() > EQUAL)
+    return len(scored) > 1 and bool(scored.max() - scored.min() > by + EQUAL)
 
 
 def centred(values: Tensor) -> Tensor:

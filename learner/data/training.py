@@ -1,13 +1,16 @@
 """The order in which training prompts are taken."""
 
 import json
+from bisect import bisect
 from collections.abc import Callable
 from hashlib import blake2b
+from itertools import accumulate
 from typing import Any
 
 import structlog
 
 from common.config import Config
+from common.draw import Draw
 from common.errors import InputError
 from common.messages import Prompt
 from learner.data.tables import BrokenRow, DatasetRow
@@ -21,6 +24,9 @@ from .source import DataSource
 
 log = structlog.get_logger()
 
+MAX_CURRICULUM_ROWS = 100_000_000
+"""The curriculum keeps a byte for each."""
+
 
 class TrainingData:
     """Iterates over the training prompts. Its state is a few counters, which a checkpoint holds."""
@@ -32,6 +38,11 @@ class TrainingData:
         for doubt in (doubt for source in self.sources for doubt in doubts_about(source, config)):
             warn(doubt)
         self.rows = sum(map(len, self.sources))
+        if config.data.curriculum and self.rows > MAX_CURRICULUM_ROWS:
+            raise InputError(
+                f"data.curriculum takes at most {MAX_CURRICULUM_ROWS:,} rows; data.train has {self.rows:,}"
+            )
+        self._first_rows = [0, *accumulate(map(len, self.sources))]
         self.skipped: dict[str, int] = {}
         """Counts of skipped rows, by reason. A row counts again in each epoch."""
         self.weights = [source.weight or len(rows) for source, rows in zip(train, self.sources, strict=True)]
@@ -39,6 +50,8 @@ class TrainingData:
         self._epochs, self._shuffle = config.epochs, config.data.shuffle
         self._drawn = [0] * len(train)
         self._given = [0] * len(train)
+        self._passed_over = self._repeated = 0
+        """Rows that the curriculum left out, and that it drew out of turn."""
         self._submitted = PromptMaker(config, info, config.data.layout())
         shares = [round(weight / sum(self.weights), 12) for weight in self.weights]
         order = [config.run.seed, self._shuffle, shares, [s.table.fingerprint for s in self.sources]]
@@ -46,20 +59,46 @@ class TrainingData:
         self._fingerprint = blake2b(json.dumps(order).encode(), digest_size=8).hexdigest()
         self._checksums = [source.table.checksum() for source in self.sources]
 
-    def next(self) -> Prompt | None:
-        """The next prompt, or None after the last epoch."""
-        while self.rows and (self._epochs is None or sum(self._drawn) < self._epochs * self.rows):
-            # The source furthest behind its share. Weights share out prompts; without them, rows.
-            counts = self._given if self._weighted else self._drawn
-            turn = min(range(len(counts)), key=lambda index: (counts[index] + 0.5) / self.weights[index])
-            source = self.sources[turn]
+    def next(self, choose: Callable[[int, int, int], Draw | None] | None = None) -> Prompt | None:
+        """The next prompt, or None after the last epoch.
+
+        The curriculum's `choose` gets a row, its part and the number of the pass. None leaves the row out.
+        """
+        while not self.ended:
+            source = self.sources[turn := self.turn()]
             epoch, place = divmod(self._drawn[turn], len(source))
-            prompt = self._prompt_or_skip(source, source.shuffled(place, epoch) if self._shuffle else place)
+            index = source.shuffled(place, epoch) if self._shuffle else place
             self._drawn[turn] += 1
-            if prompt is not None:
-                self._given[turn] += 1
+            draw = choose(self._first_rows[turn] + index, self.part_of(turn), epoch) if choose else None
+            if choose and not draw:
+                self._passed_over += 1
+            elif prompt := self._give(turn, index, draw):
                 return prompt
+            elif choose and epoch >= (self._epochs or 0):  # or more passes would shorten the run
+                self._passed_over += 1
         return None
+
+    def again(self, draw: Draw) -> Prompt | None:
+        """The prompt of a row, out of turn. None if other settings have made it unusable."""
+        turn = bisect(self._first_rows, draw.row) - 1
+        prompt = self._give(turn, draw.row - self._first_rows[turn], draw)
+        self._repeated += prompt is not None
+        return prompt
+
+    def turn(self) -> int:
+        """The source furthest behind its share. Weights share out prompts; without them, rows."""
+        counts = self._given if self._weighted else self._drawn
+        return min(range(len(counts)), key=lambda index: (counts[index] + 0.5) / self.weights[index])
+
+    def part_of(self, source: int) -> int:
+        """The curriculum chooses within each part, so sources with weights keep their shares."""
+        return source if self._weighted else 0
+
+    def _give(self, turn: int, index: int, draw: Draw | None) -> Prompt | None:
+        if (prompt := self._prompt_or_skip(self.sources[turn], index)) is None:
+            return None
+        self._given[turn] += 1
+        return prompt.model_copy(update={"draw": draw}) if draw else prompt
 
     def _prompt_or_skip(self, source: DataSource, index: int) -> Prompt | None:
         try:
@@ -73,7 +112,20 @@ class TrainingData:
 
     @property
     def epoch(self) -> float:
-        return sum(self._drawn) / self.rows if self.rows else 0.0
+        """An epoch is as many draws as there are rows, so a curriculum does not change a run's length."""
+        return (sum(self._drawn) - self._passed_over + self._repeated) / self.rows if self.rows else 0.0
+
+    @property
+    def ended(self) -> bool:
+        return not self.rows or (self._epochs is not None and self.epoch >= self._epochs)
+
+    @property
+    def passes(self) -> float:
+        return sum(self._drawn) / self.rows
+
+    @property
+    def given(self) -> int:
+        return sum(self._given)
 
     @property
     def position(self) -> dict[str, Any]:
@@ -83,6 +135,8 @@ class TrainingData:
             "drawn": list(self._drawn),
             "given": list(self._given),
             "skipped": dict(self.skipped),
+            "passed_over": self._passed_over,
+            "repeated": self._repeated,
         }
 
     def seek(self, position: dict[str, Any]) -> None:
@@ -95,6 +149,7 @@ class TrainingData:
             )
         self._drawn, self._given = list(position["drawn"]), list(position["given"])
         self.skipped = dict(position["skipped"])
+        self._passed_over, self._repeated = position.get("passed_over", 0), position.get("repeated", 0)
 
     def prepare(self, row: DatasetRow, origin: str) -> Prompt:
         """Make a prompt of a submitted row, by the same rules as for a row in a file."""

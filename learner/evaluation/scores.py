@@ -93,16 +93,18 @@ def _correct_reward(scored: Scored, config: Config) -> str:
     return config.evaluation.correct_reward or next(own, "")
 
 
+def right_and_scored(scored: Scored, config: Config) -> tuple[int, int]:
+    """How many of the group's completions are right, and how many have the score that decides it."""
+    values = _scored(scored.scores.rewards.get(_correct_reward(scored, config), []))
+    return sum(value >= config.evaluation.correct_at for value in values), len(values)
+
+
 def _pass_rates(groups: Sequence[Scored], config: Config) -> dict[str, float]:
-    counts = [
-        (len(values), sum(value >= config.evaluation.correct_at for value in values))
-        for scored in groups
-        for values in _values_by_prompt([scored], _correct_reward(scored, config))
-    ]
+    counts = [right_and_scored(scored, config) for scored in groups]
     size = groups[0].group.task.group_size
     scores: dict[str, float] = {}
     for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
-        if chances := [pass_at_k(n, right, k) for n, right in counts if n >= k]:
+        if chances := [pass_at_k(n, right, k) for right, n in counts if n >= k]:
             rate = fmean(chances)
             scores |= _with_interval(f"pass@{k}", rate, wilson_interval(rate, len(chances)))
     return scores

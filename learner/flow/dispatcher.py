@@ -9,6 +9,7 @@ import structlog
 from common.messages import Group, Prompt, Settings, Task, encode
 from common.sampling import training_options
 from common.streams import APPEND, GROUP
+from learner.curriculum.chooser import Chooser
 from learner.data.training import TrainingData
 from learner.flow.lease import Lease
 from learner.flow.ledger import Issued
@@ -64,6 +65,7 @@ class Dispatcher:
     def __init__(self, lease: Lease, state: State, data: TrainingData, settings: Settings) -> None:
         self._lease, self._keys, self._state, self._data = lease, lease.keys, state, data
         self._config = settings.config
+        self._chooser = Chooser(self._config, data)
         self._settings = encode(settings)
         self.stamp = hashlib.sha256(self._settings).hexdigest()
         self._next_repair = 0.0
@@ -108,7 +110,8 @@ class Dispatcher:
         prompts: list[tuple[Prompt, int]] = ledger.retries[:count]
         prompts += [(prompt, 0) for prompt in ledger.submitted[: count - len(prompts)]]
         if not state.data_ended:
-            prompts += [(prompt, 0) for prompt in islice(iter(self._data.next, None), count - len(prompts))]
+            from_data = self._chooser.prompts(ledger.pools, ledger.version)
+            prompts += [(prompt, 0) for prompt in islice(from_data, count - len(prompts))]
             if len(prompts) < count:
                 state.data_ended = True
                 state.changed.notify_all()

@@ -11,6 +11,7 @@ from pydantic import AliasChoices, ConfigDict, Field, PrivateAttr
 
 from common.config import Config
 from common.messages import Group, Message, Prompt, Scored, Task
+from learner.curriculum.pools import PoolChange, Pools
 
 _RECEIPTS_KEPT = 1000
 
@@ -54,6 +55,8 @@ class Stepped(Message):
     """From here on, sampling runs this many batches ahead. See `depth.py`."""
     outcome: dict[str, float] = Field(default_factory=dict)
     """With code of the user's, the step's loss and gradient norm. A replay compares its own with them."""
+    pools: PoolChange | None = None
+    """With a curriculum, what the step's groups, the filtered ones too, have shown about their rows."""
 
 
 class Submitted(Message):
@@ -133,6 +136,7 @@ class Ledger(Message):
     receipts: list[str] = Field(default_factory=list)
     """The ids of the latest submissions, so that one that is sent twice is accepted once."""
     data_position: dict[str, Any] | None = None
+    pools: Pools = Field(default_factory=Pools)
     evaluations: dict[str, Evaluated] = Field(default_factory=dict)
     held_out_scores: dict[int, float] = Field(default_factory=dict)
     """For early stopping, by step. They share one `measure`."""
@@ -225,6 +229,7 @@ class Ledger(Message):
                     self._wait_for(Group(task=task))
                 self.issued += len(event.tasks)
                 self.data_position = event.data_position
+                self.pools.note_issued(task.prompt for task in event.tasks)
             case Arrived():
                 self.ready[self._remove(event.scored.group.task.id).task.id] = event.scored
                 self._ready_counts[event.scored.group.oldest_version] += 1
@@ -286,6 +291,8 @@ class Ledger(Message):
         self.depth = event.depth or self.depth
         self.filtered = []
         self.version += 1
+        if event.pools:
+            self.pools.apply(event.pools, self.version)
 
     def _rewind(self, event: Rewound) -> None:
         in_order_of_issue = sorted([*self.waiting, *self.ready], key=int)
@@ -301,6 +308,7 @@ class Ledger(Message):
         if config.scoring != self.config.scoring:
             for task_id in list(self.ready):
                 self._wait_for(self._remove(task_id))
+        self.pools = self.pools.reconfigured(self.config, config)
         self.config = config
         groups, kept = [*self.waiting.values(), *(scored.group for scored in self.ready.values())], 0
         for oldest, task_id in sorted((group.oldest_version, group.task.id) for group in groups):

@@ -48,7 +48,8 @@ class Trend:
         if not isinstance(value := line.get(self._metric), int | float):
             return
         sampled_by = int(line["step"] - 1 - line.get("sample/staleness_max", 0))
-        self._points.append(_Point(value, line.get(f"{self._metric}_min"), sampled_by))
+        lowest = line.get("reward_min") if self._metric.endswith("reward") else None
+        self._points.append(_Point(value, lowest, sampled_by))
         points, window = list(self._points), self._window
         if len(points) < 2 * window:
             return

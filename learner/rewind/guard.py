@@ -21,7 +21,7 @@ from learner.rewind.record import Change, Order, Rewinding, read_rewinds
 from learner.storage.checkpoints import Checkpoints
 from learner.storage.run_folder import RunFolder
 
-_MOVES_THE_REWARD = re.compile(r"rewards|environment|sampling|algorithm\.\w+\.")
+_MOVES_THE_REWARD = re.compile(r"rewards|environment|data\.curriculum|sampling|algorithm\.\w+\.")
 """After a change of these settings, earlier steps are no measure of later ones."""
 _RATE = "learner.learning_rate"
 
@@ -36,6 +36,8 @@ class Guard:
         self._changes = list(folder.read_lines("changes.jsonl"))
         start = max((c["step"] for c in self._changes if _MOVES_THE_REWARD.match(c["key"])), default=0)
         metric = "reward" if config.algorithm.needs.rewards else REPORTING[config.algorithm.name].objective
+        if config.data.curriculum:  # `reward` falls when easy prompts retire
+            metric = "curriculum/step_reward"
         self._trend = Trend(metric, (config.guard or GuardConfig()).window, start)
         for line in folder.read_lines("metrics.jsonl") if config.guard else ():
             if line["step"] > start:

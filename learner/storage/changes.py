@@ -10,7 +10,7 @@ from common.errors import InputError
 # These decide the weights' shape or which prompt comes when. A file may move: its content is checked.
 _FIXED = re.compile(
     r"model\.(?!chat_template)|run\.(seed|branch_from)|algorithm\.name"
-    r"|data\.(?!eval|epochs|submitted|max_submitted|max_prompt_tokens|train\.\d+\.path)"
+    r"|data\.(?!eval|epochs|curriculum|submitted|max_submitted|max_prompt_tokens|train\.\d+\.path)"
 )
 
 

@@ -1,0 +1,111 @@
+"""How the groups of a step change the pools, and the metrics of that."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+
+from common.config import Config
+from common.messages import Scored
+from learner.algorithms.base import Algorithm
+from learner.algorithms.statistics import varies
+from learner.curriculum.pools import Mark, Move, PoolChange, RunningMean, Tally
+from learner.data.training import TrainingData
+from learner.evaluation.scores import right_and_scored
+from learner.flow.ledger import Ledger
+
+_KEEP = 1 - 1 / 200
+"""The running means cover about 200 groups."""
+
+
+class Review(NamedTuple):
+    change: PoolChange | None
+    metrics: dict[str, float]
+
+
+def verdict(scored: Scored, algorithm: Algorithm) -> Mark | None:
+    """Active, easy or hard. None if a missing score leaves it open."""
+    config, rewards = algorithm.config, algorithm.rewards(scored)
+    settings = config.data.curriculum
+    assert settings
+    chosen = rewards.raw.get(settings.reward or "", torch.empty(0))
+    if chosen.isfinite().any():  # that reward may be for other sources only
+        values, differ = chosen, varies(chosen, settings.min_spread)
+    else:
+        values, differ = rewards.total, algorithm.rewards_differ(rewards, settings.min_spread)
+    teaches_anyway = algorithm.has_signal(scored) and not algorithm.rewards_differ(rewards)  # as under JEPO
+    if differ or teaches_anyway:
+        return Mark.ACTIVE
+    if not values.isfinite().all():
+        return None
+    right, count = right_and_scored(scored, config)
+    return Mark.EASY if 2 * right > count else Mark.HARD
+
+
+def review(groups: Sequence[Scored], ledger: Ledger, algorithm: Algorithm, data: TrainingData) -> Review:
+    """Of the step's groups and those that dynamic sampling dropped, before the ledger has the step."""
+    config, pools = ledger.config, ledger.pools
+    if (settings := config.data.curriculum) is None:
+        return Review(None, {})
+    moves: dict[int, Move] = {}
+    tallies: dict[int, Tally] = {}
+    step_rewards: dict[int, RunningMean] = {}
+    draws, signals = [], []
+    for scored in _of_the_curriculum([*groups, *ledger.filtered], config):
+        prompt = scored.group.task.prompt
+        draw = prompt.draw
+        assert draw
+        draws.append(draw)
+        tally = tallies.get(draw.part) or pools.tallies.get(draw.part, Tally())
+        sizes, signal, reward = Counter(tally.sizes), tally.signal, tally.reward
+        found = verdict(scored, algorithm)
+        signals.append(has_signal := found is Mark.ACTIVE)
+        if found is not None:
+            old = Mark(moves[draw.row].mark) if draw.row in moves else pools.mark(draw.row)
+            new = Mark.FADING if old is Mark.ACTIVE and not has_signal else found
+            fits = len(prompt.token_ids) <= config.data.max_prompt_tokens  # a resume may have lowered it
+            repeat = draw.repeat + 1 if has_signal and fits and draw.repeat < settings.max_repeats else 0
+            moves[draw.row] = Move(row=draw.row, part=draw.part, mark=new, repeat=repeat)
+            sizes[old.pool] -= 1
+            sizes[new.pool] += 1
+        if not draw.repeat:
+            signal = signal.plus(has_signal, keep=_KEEP)
+            if totals := [total for total in algorithm.total_rewards(scored) if total is not None]:
+                value = fmean(totals), 1 / draw.chance
+                reward = reward.plus(*value, keep=_KEEP)
+                step_rewards[draw.part] = step_rewards.get(draw.part, RunningMean()).plus(*value)
+        del sizes["new"]
+        tallies[draw.part] = Tally(sizes=dict(sizes), signal=signal, reward=reward)
+
+    after = pools.tallies | tallies
+    metrics = {f"curriculum/{pool}": float(size) for pool, size in pool_sizes(after, data.rows).items()}
+    metrics["curriculum/passes"] = data.passes
+    metrics |= _mixed("curriculum/reward", {part: tally.reward for part, tally in after.items()}, data)
+    metrics |= _mixed("curriculum/step_reward", step_rewards, data)
+    if draws:
+        metrics["curriculum/signal_ratio"] = fmean(signals)
+        metrics["curriculum/repeat_ratio"] = fmean(draw.repeat > 0 for draw in draws)
+        metrics["curriculum/retry_ratio"] = fmean(draw.chance < 1 for draw in draws)
+    return Review(PoolChange(moves=list(moves.values()), tallies=tallies), metrics)
+
+
+def pool_sizes(tallies: Mapping[int, Tally], rows: int) -> dict[str, int]:
+    sizes = {
+        pool: sum(tally.sizes.get(pool, 0) for tally in tallies.values())
+        for pool in ("active", "easy", "hard")
+    }
+    return {"new": rows - sum(sizes.values()), **sizes}
+
+
+def _of_the_curriculum(groups: Sequence[Scored], config: Config) -> list[Scored]:
+    """A submitted prompt has no draw. A group that was filtered before a resume may have outdated scores."""
+    scoring = config.scoring
+    return [scored for scored in groups if scored.group.task.prompt.draw and scored.scoring == scoring]
+
+
+def _mixed(name: str, means: Mapping[int, RunningMean], data: TrainingData) -> dict[str, float]:
+    """The parts' means, by the weights of their sources."""
+    known = {part: mean.value for part, mean in means.items() if mean.value is not None}
+    return {name: fmean(known.values(), [data.weights[part] for part in known])} if known else {}
