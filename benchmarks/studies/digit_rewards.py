@@ -36,3 +36,7 @@ def noisy_judge(completions: list[str], answer: list[str], **_: Any) -> list[flo
     return [
         10.0 * (right != (_noise.random() < WRONG_VERDICTS)) for right in first_digit(completions, answer)
     ]
+
+
+def exact(completions: list[str], answer: list[str], **_: Any) -> list[float]:
+    return [float(completion == right) for completion, right in zip(completions, answer, strict=True)]
