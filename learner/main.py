@@ -21,6 +21,7 @@ from common.errors import RUN_STOPPED, RunError, Signalled, describe
 from common.health import reporting_health
 from common.keys import Keys
 from common.messages import Prompt, Settings
+from learner.curriculum.review import pool_sizes
 from learner.data.held_out import read_held_out
 from learner.data.training import TrainingData
 from learner.evaluation.evaluator import Evaluator
@@ -328,6 +329,8 @@ class _Learner:
             "skipped_updates": ledger.skipped_updates,
             "evaluation": {label: {"step": e.step, **e.metrics} for label, e in ledger.evaluations.items()},
         }
+        if self.config.data.curriculum:
+            summary["pools"] = pool_sizes(ledger.pools.tallies, self.data.rows)
         if self.state.stopped_early:
             summary["stopped_early"] = self.state.stopped_early
         self.folder.write_json("summary.json", summary)

@@ -168,6 +168,9 @@ def evaluate(
     overrides: Overrides = None,
     model: Annotated[str | None, typer.Option(help="A folder or hub id, in place of model.name.")] = None,
     as_json: Json = False,
+    pass_rates: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write each prompt's pass rate, as JSON Lines.")
+    ] = None,
 ) -> None:
     """Evaluate a model on the held-out sets."""
     from rollstream.evaluate import evaluate
@@ -177,7 +180,7 @@ def evaluate(
     if model is not None and settings.model.lora and settings.model.lora.adapter:
         # That adapter belongs to model.name. A trained model has it merged in already.
         settings = _config(config, [*(overrides or []), *other_model, "model.lora.adapter=null"])
-    evaluate(settings, as_json)
+    evaluate(settings, as_json, pass_rates)
 
 
 @app.command()

@@ -28,6 +28,8 @@ def print_results(config: Config) -> None:
     ledger, evaluation = summary["ledger"], summary["evaluation"]
     dropped = ", ".join(f"{count} {reason}" for reason, count in ledger["dropped"].items()) or "none"
     lines = [f"Trained {summary['steps']} steps on {ledger['trained']} groups; dropped: {dropped}."]
+    if pools := summary.get("pools"):
+        lines.append(f"The curriculum's rows: {', '.join(f'{n:,} {pool}' for pool, n in pools.items())}.")
     if why := summary.get("stopped_early"):
         lines.append(f"It stopped early, as {why}.")
     for rewind in read_rewinds(folder):

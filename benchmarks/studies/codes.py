@@ -85,7 +85,7 @@ def solutions(model: Path, rows: Rows) -> "Tensor":
 
 
 def pass_rates(model: "PreTrainedModel", ids: "Tensor") -> "Tensor":
-    """Each row's exact chance of being solved at temperature 1, which is its one right reply's probability."""
+    """Each row's exact chance of being solved at temperature 1: the probability of its right reply."""
     import torch
 
     with torch.no_grad():
@@ -105,7 +105,9 @@ def _teach(folder: Path, steps: int = 1000) -> None:
 
     draft = make_tiny_model(folder.with_suffix(".draft"), chat=False, alphabet=f"{string.digits}abc=")
     model, dice = AutoModelForCausalLM.from_pretrained(draft), random.Random(0)
-    pairs = zip(dice.choices("abbc", k=32 * steps), dice.choices(_NUMBERS[_HELD_OUT:], k=32 * steps), strict=True)
+    pairs = zip(
+        dice.choices("abbc", k=32 * steps), dice.choices(_NUMBERS[_HELD_OUT:], k=32 * steps), strict=True
+    )
     rows = [{"prompt": f"{kind}{n}=", "answer": _reply(kind, n, dice, right=False)} for kind, n in pairs]
     optimiser = torch.optim.AdamW(model.parameters(), 3e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, steps)

@@ -8,13 +8,14 @@ from common.errors import InputError
 from common.messages import Prompt
 from learner.algorithms import REPORTING
 from learner.evaluation.early_stopping import EarlyStopping
+from learner.evaluation.pass_rates import pass_rate_records
 from learner.evaluation.round import Evaluation, evaluation_hash
 from learner.evaluation.scores import change, held_out_scores, prompt_means
 from learner.flow.ledger import Evaluated
 from learner.flow.state import State
 from learner.storage.files import step_name
 from learner.storage.model_card import ModelCard
-from learner.storage.run_folder import RunFolder
+from learner.storage.run_folder import PASS_RATES, RunFolder
 from learner.trainer import Trainer
 
 log = structlog.get_logger()
@@ -116,6 +117,9 @@ class Evaluator:
                 return {}
             self._state.evaluation = None
         result = self._result(evaluation, label)
+        if self._config.learner.steps == 0:
+            records = pass_rate_records(self._prompts, evaluation.done, self._trainer.algorithm)
+            self._folder.write_lines(PASS_RATES, records)
         key = self._deciding_key(result)
         self._keep_if_best(result, key)
         if key and label != "after":

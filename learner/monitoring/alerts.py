@@ -131,7 +131,12 @@ def _no_signal(history: History, config: Config) -> Findings:
     if config.algorithm.needs.differing_rewards and (
         share := _mostly(history, "frac_reward_zero_std", limits)
     ):
-        more = "" if config.algorithm.dynamic_sampling else ", or set algorithm.dynamic_sampling"
+        remedies = {
+            "data.curriculum": config.data.curriculum or not config.data.train,
+            "algorithm.dynamic_sampling": config.algorithm.dynamic_sampling,
+        }
+        unused = " or ".join(key for key, is_set in remedies.items() if not is_set)
+        more = f", or set {unused}" if unused else ""
         yield (
             f"most groups have no signal: all their completions get the same reward ({share})",
             f"Use prompts that the model solves only sometimes, or raise sampling.group_size{more}.",

@@ -15,7 +15,7 @@ Line = dict[str, float]
 
 KEPT = 20
 _AVERAGED = 10
-_TRAINING = re.compile("|".join(["reward", "rewards/.+/mean", "tools/.+", *OBJECTIVES]))
+_TRAINING = re.compile("|".join(["reward", "curriculum/reward", "rewards/.+/mean", "tools/.+", *OBJECTIVES]))
 HELD_OUT = re.compile(f"(eval/.+)/({'|'.join(['reward', 'pass@1', *OBJECTIVES])})")
 """The headline metrics of an evaluation. The first group is the held-out set's prefix."""
 

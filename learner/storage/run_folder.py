@@ -19,6 +19,8 @@ from learner.storage.jsonl import lines_backwards, records
 FORMAT = 1
 CODE = "code"
 """Holds a copy of each version of the user's own loss, advantage and optimiser."""
+PASS_RATES = "pass_rates.jsonl"
+"""Written by a run of no steps, which is what `rollstream eval` starts."""
 MAX_SAMPLES_BYTES = 64 * 2**20
 
 
@@ -102,6 +104,9 @@ class RunFolder:
     def write_json(self, name: str, value: dict[str, Any], *, durable: bool = True) -> None:
         text = json.dumps(value, indent=1, default=str) + "\n"
         write_file(self.path / name, text.encode(), durable=durable)
+
+    def write_lines(self, name: str, records: Iterable[dict[str, Any]]) -> None:
+        write_file(self.path / name, b"".join(map(_line, records)))
 
     def write_config(self, config: Config) -> None:
         write_file(self.path / "config.yaml", dump_config(config).encode())

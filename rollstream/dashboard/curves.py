@@ -31,6 +31,19 @@ _CHARTS = [
         {"completions/clipped_ratio": "truncated", "frac_reward_zero_std": "no signal"},
     ),
     Chart("Learning", "Entropy", "Nats per token. Near 0, exploration has ended.", {"entropy": "entropy"}),
+    Chart("Curriculum", "Pools", "Rows of the training data.", {"curriculum/(new|active|easy|hard)": r"\1"}),
+    Chart(
+        "Curriculum",
+        "Where the sampling goes",
+        "Shares of each step's groups.",
+        {"curriculum/(signal|repeat|retry)_ratio": r"\1"},
+    ),
+    Chart(
+        "Curriculum",
+        "Reward of all rows",
+        "An estimate that counts the retired rows too.",
+        {"curriculum/reward": "all rows"},
+    ),
     Chart(
         "Stability",
         "KL",

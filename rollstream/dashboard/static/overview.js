@@ -5,13 +5,15 @@ import { byId, duration, el, empty, figure, fill, plural, sentence, stepRange, s
 
 export function showOverview({ status, now, dir }) {
   byId("pipeline").hidden = !status;
+  byId("pools").hidden = status?.metrics["curriculum/new"] == null;
   if (!status) {
     fill(byId("tiles"), empty("Waiting for the learner", "Nothing has been written to ", el("code", dir),
       " yet. Loading a model can take minutes; this page follows by itself."));
     return;
   }
   // Some algorithms maximise another metric than the reward.
-  const titles = { ...status.objectives, reward: "Reward" };
+  // Under a curriculum, the reward of the drawn prompts falls whenever easy ones retire.
+  const titles = { ...status.objectives, "curriculum/reward": "Reward of all rows", reward: "Reward" };
   const [main] = Object.keys(titles).flatMap((name) => status.trends.filter(({ metric }) => metric === name));
   fill(byId("tiles"),
     progress(status, now),
@@ -19,6 +21,7 @@ export function showOverview({ status, now, dir }) {
     heldOut(status),
     health(status));
   fill(byId("pipeline"), pipeline(status));
+  if (!byId("pools").hidden) fill(byId("pools"), pools(status.metrics));
 }
 
 const tile = (title, value, ...notes) => el("div.card.tile", el("h2", title), el("div.value", value), notes);
@@ -125,14 +128,31 @@ function workerRow({ host, pid, ready, version, busy, rates, engine }, step) {
 function ledgerBar({ issued, trained, dropped, in_flight }) {
   const parts = [["trained", trained], ["dropped", sum(Object.values(dropped))], ["flight", in_flight]];
   const reasons = Object.entries(dropped).map(([reason, count]) => `${whole(count)} ${reason}`).join(", ");
-  const key = (name, text) => el("span", el(`i.dot.${name}`), text);
   return el("div.ledger",
     el("p", `${plural(issued, "task")} issued = `, key("trained", `${whole(trained)} trained + `),
       key("dropped", `${whole(parts[1][1])} dropped${reasons && ` (${reasons})`} + `),
       key("flight", `${whole(in_flight)} in flight`)),
-    el("div.bar", parts.filter(([, count]) => count).map(([name, count]) => {
-      const part = el(`i.${name}`);
-      part.style.flexGrow = count;
-      return part;
-    })));
+    bar(parts));
 }
+
+const POOLS = { new: "not judged yet", active: "rewards differ", easy: "always solved", hard: "never solved" };
+
+function pools(metrics) {
+  const parts = Object.keys(POOLS).map((name) => [name, metrics[`curriculum/${name}`]]);
+  const signal = metrics["curriculum/signal_ratio"];
+  return [
+    el("p.verdict", el("strong", "Curriculum"), `Pass ${whole(Math.ceil(metrics["curriculum/passes"]))} over the data.`,
+      signal != null && ` In the last step, ${whole(100 * signal)}% of the groups had signal.`),
+    el("div.ledger",
+      el("p", parts.map(([name, count]) => key(name, `${whole(count)} ${name} (${POOLS[name]})  `))),
+      bar(parts)),
+  ];
+}
+
+const key = (name, text) => el("span", el(`i.dot.${name}`), text);
+
+const bar = (parts) => el("div.bar", parts.filter(([, count]) => count).map(([name, count]) => {
+  const part = el(`i.${name}`);
+  part.style.flexGrow = count;
+  return part;
+}));
