@@ -18,7 +18,7 @@ RUN command -v uv || python3 -m pip install --no-cache-dir uv
 
 COPY pyproject.toml requirements/cuda.txt deploy/image-install.sh ./
 RUN sh image-install.sh --constraints cuda.txt -r pyproject.toml \
-    --extra datasets --extra s3 --extra tensorboard --extra wandb
+    --extra datasets --extra images --extra s3 --extra tensorboard --extra wandb
 
 COPY --from=requirements requirements*.txt user/
 RUN if [ -f user/requirements.txt ]; then sh image-install.sh --hold -r user/requirements.txt; fi

@@ -215,6 +215,8 @@ class Generator:
         if left < 1:
             return [begun.model_copy(update={"finish_reason": "length"})] * n
         prompt = np.concatenate([task.prompt.token_ids, begun.token_ids])
-        endings = await self._engine.sample(prompt, n, left, task.temperature, task.options, begun.length)
+        endings = await self._engine.sample(
+            prompt, n, left, task.temperature, task.options, begun.length, task.prompt.images
+        )
         self._member.totals["tokens"] += sum(ending.length for ending in endings)
         return endings if begun is _EMPTY else [begun.followed_by(ending) for ending in endings]

@@ -14,6 +14,7 @@ from .config.needs import ActionChoice
 from .draw import Draw
 from .format_1 import upgrade_completion
 from .gpus import GpuSplit
+from .images.message import Images, PlacedImage, digest_of, packing_images, shifted, unpacking_images
 from .sampling import PLAIN, SamplingOptions
 from .segments import Segment, concatenated
 from .segments import TokenIds as TokenIds
@@ -40,6 +41,7 @@ class Prompt(Message):
     token_ids: TokenIds
     content: str | list[dict[str, Any]]
     """The text or chat messages that reward functions get as the prompt."""
+    images: Images = ()
     answer: Any = None
     reference: str | None = None
     """A known good reply, for an algorithm that trains on one."""
@@ -54,7 +56,8 @@ class Prompt(Message):
     def identity(self, *, of_episode: bool) -> bytes:
         """Equal for rows that pose the same problem. An environment reads the other columns too."""
         hidden = repr((self.answer, sorted(self.columns.items()))) if of_episode else ""
-        return self.token_ids.tobytes() + hidden.encode()
+        shown = "".join(digest_of(image.data) for image in self.images)
+        return self.token_ids.tobytes() + (hidden + shown).encode()
 
 
 class Task(Message):
@@ -78,6 +81,11 @@ class Task(Message):
 
     def prompt_of(self, segment: Segment) -> TokenIds:
         return self.prompt.token_ids if segment.prompt is None else segment.prompt
+
+    def images_of(self, segment: Segment) -> tuple[PlacedImage, ...]:
+        """Those of the segment's prompt and tokens, placed in the two together."""
+        before = self.prompt.images if segment.prompt is None else segment.prompt_images
+        return before + shifted(segment.images, len(self.prompt_of(segment)))
 
 
 class Decision(Message):
@@ -358,7 +366,9 @@ def _unpack_other(code: int, data: bytes) -> int:
 def encode(message: Message, limit: int | None = MAX_MESSAGE_BYTES) -> bytes:
     kind = type(message).__name__
     data: bytes = msgpack.packb(
-        [FORMAT, kind, message.model_dump()], default=_pack_other, unicode_errors="surrogatepass"
+        [FORMAT, kind, message.model_dump()],
+        default=packing_images(_pack_other),
+        unicode_errors="surrogatepass",
     )
     if limit and len(data) > limit:
         raise BadMessage(f"a {kind} of {len(data):,} bytes is over the limit of {limit:,}")
@@ -371,7 +381,10 @@ def decode(data: bytes, *kinds: type[M], limit: int | None = MAX_MESSAGE_BYTES) 
         raise BadMessage(f"a message of {len(data):,} bytes is over the limit of {limit:,}")
     try:
         version, name, fields = msgpack.unpackb(
-            data, ext_hook=_unpack_other, strict_map_key=False, unicode_errors="surrogatepass"
+            data,
+            ext_hook=unpacking_images(_unpack_other),
+            strict_map_key=False,
+            unicode_errors="surrogatepass",
         )
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise BadMessage(f"not a Rollstream message: {error}") from None

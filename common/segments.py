@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, model_validator
 
+from .images.message import Images, check_places, shifted
+
 
 def _token_ids(value: Any) -> NDArray[np.int32]:
     if isinstance(value, bytes):
@@ -46,7 +48,11 @@ class Segment(BaseModel):
 
     prompt: TokenIds | None = None
     """The context that the tokens follow. None stands for the task's prompt."""
+    prompt_images: Images = ()
+    """Those of its own `prompt`."""
     token_ids: TokenIds
+    images: Images = ()
+    """Those among its tokens, as in a tool's answer."""
     arrays: dict[str, Array]
     """Each has the shape [tokens, ...]. Two are always there:
 
@@ -67,13 +73,18 @@ class Segment(BaseModel):
             raise ValueError("the sampler's log-probs are missing")
         if not -np.inf < logps.min() <= logps.max() <= 1e-3:
             raise ValueError("a sampler log-prob is not finite or above 0")
+        check_places(self.prompt_images, 0 if self.prompt is None else len(self.prompt))
+        check_places(self.images, length)
+        if any(mask[image.start : image.stop].any() for image in self.images):
+            raise ValueError("an image's tokens are not masked")
         return self
 
     def followed_by(self, ending: "Segment") -> "Segment":
         parts = [self, ending]
         arrays = {name: concatenated(parts, name) for name in self.arrays | ending.arrays}
         token_ids = np.concatenate([self.token_ids, ending.token_ids])
-        return Segment(prompt=self.prompt, token_ids=token_ids, arrays=arrays)
+        images = self.images + shifted(ending.images, len(self.token_ids))
+        return Segment(**dict(self) | {"token_ids": token_ids, "images": images, "arrays": arrays})
 
 
 def concatenated(segments: Sequence[Segment], name: str) -> NDArray[Any]:

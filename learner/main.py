@@ -37,6 +37,7 @@ from learner.monitoring.monitor import Monitor
 from learner.monitoring.phase import after_signal, open_folder, reporting_start
 from learner.monitoring.records import StepRecorder
 from learner.monitoring.stalls import Stalls
+from learner.policy.image_support import settled
 from learner.policy.model_info import ModelInfo, load_model_info
 from learner.rewind.folder import finish_rewind, rewind_folder
 from learner.rewind.guard import Guard
@@ -49,7 +50,7 @@ from learner.storage.checkpoint_schedule import CheckpointSchedule
 from learner.storage.checkpoints import Checkpoints
 from learner.storage.journal import Journal
 from learner.storage.model_card import ModelCard
-from learner.storage.recovery import recover
+from learner.storage.recovery import began_without_images, recover
 from learner.storage.run_folder import RunFolder
 from learner.trainer import Trainer
 from learner.weights.probe import Prober
@@ -121,8 +122,10 @@ class _Learner:
         self.connection = lease.connection
         finish_rewind(folder)
         self.info = load_model_info(config.model, hub_commits.recorded_commits(config))
+        self.info.images.declined = began_without_images(self.info, folder)
         self.data = TrainingData(config, self.info)
         self.held_out = _read_held_out(config, self.info)
+        self.config = config = settled(config, self.info)
         self.checkpoints = Checkpoints(self.folder.checkpoints)
         journal = Journal(self.folder.journal)
         stack.callback(journal.close)

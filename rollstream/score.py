@@ -17,8 +17,10 @@ from common.config import Config
 from common.errors import InputError, RunError
 from common.messages import Prompt, Scores
 from learner.data.columns import Columns, as_text, find_key, get, parse_nested, recognise
+from learner.data.images import has_image_column, has_image_parts
 from learner.data.prompts import PromptMaker, Unusable
 from learner.data.tables import DatasetRow, Table, open_table
+from learner.policy.image_support import could_see, settled, use_images
 from learner.policy.model_info import ModelInfo, load_model_info
 
 log = structlog.get_logger()
@@ -39,8 +41,9 @@ def score(config: Config, file: Path) -> None:
         rewards = [reward.model_copy(update={"sources": []}) for reward in config.rewards]
         config = config.model_copy(update={"rewards": rewards})  # nothing tells these rows' source
     info = _model_info(config)
-    scorer = Scorer(config, info.files() if info else None)
-    if failed := asyncio.run(_print_scores(scorer, _Reader(config, info, table))):
+    rows = _Reader(config, info, table)
+    scorer = Scorer(settled(config, info), info.files()) if info else Scorer(config, None)
+    if failed := asyncio.run(_print_scores(scorer, rows)):
         counts = ", ".join(f"'{name}' on {count} of {len(table)} rows" for name, count in failed.items())
         raise RunError(f"rewards failed: {counts}; the reasons are logged above")
 
@@ -95,6 +98,9 @@ class _Reader:
         self._table, self.group_size = table, config.sampling.group_size
         rows = [row for _, row in islice(table, _ROWS_TO_RECOGNISE)]
         layout = config.data.layout(next(iter(config.data.train), None))
+        shown = (has_image_column(row, layout) or any(map(has_image_parts, row.values())) for row in rows)
+        if info and could_see(config, info) and any(shown):
+            use_images(config, info)
         self._maker = PromptMaker(config, info, layout) if info else None
         # The file need not have the training data's columns: the usual names will do.
         names = {name: getattr(layout, name) for name in ("prompt_column", "answer_column")}
@@ -131,7 +137,7 @@ class _Reader:
     def _prompt(self, row: DatasetRow, origin: str) -> Prompt:
         if self._maker:
             try:
-                return self._maker.make(row, origin, self._columns)
+                return self._maker.make(row, origin, self._columns, self._table.folder)
             except Unusable as problem:
                 log.warning("training would skip this row", row=origin, reason=str(problem))
         content, answer = parse_nested(get(row, self._columns.prompt)), get(row, self._columns.answer)

@@ -112,7 +112,7 @@ class Setup:
             (VENV / ".stamp-vllm_cpu").unlink(missing_ok=True)
         if self.accelerator == "cpu" and sys.platform == "linux":
             self.cpu_torch()
-        extras = "datasets,dev,s3" + (",vllm" if self.accelerator == "cuda" else "")
+        extras = "datasets,dev,images,s3" + (",vllm" if self.accelerator == "cuda" else "")
         self.install("--editable", f".[{extras}]")
 
     def cpu_torch(self) -> None:

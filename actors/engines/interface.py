@@ -1,10 +1,13 @@
 """What a generator needs from an engine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from common.errors import InputError
+from common.images.message import PlacedImage
+from common.images.processor import Processor
 from common.messages import Completion, Settings, TokenIds
 from common.sampling import PLAIN, SamplingOptions
 
@@ -20,6 +23,11 @@ class EngineStart:
     """
     version: int
     seed: int
+
+    def load_processor(self) -> Processor | None:
+        """None in a run without images."""
+        config = self.settings.config
+        return Processor.in_folder(self.folder, config.model.code_options) if config.images.wanted else None
 
 
 class UnsupportedModel(InputError):
@@ -48,16 +56,20 @@ class Engine(Protocol):
         temperature: float,
         options: SamplingOptions = PLAIN,
         begun: int = 0,
+        images: Sequence[PlacedImage] = (),
     ) -> list[Completion]:
         """Sample `n` completions beside whatever else is running. Temperature 0 is greedy.
 
         A stop token, or the token that completes a stop string, is a completion's last token. Such a string
         may start in the prompt's last `begun` tokens, which another generator sampled.
+        Prompts share a cached prefix only as far as their `images` are the same too.
         Cancelling the call ends the request.
         Raises `RunError` when the engine is dead, and any other error for this request alone.
         """
 
-    async def score(self, prompt: TokenIds, endings: list[TokenIds]) -> list[Completion]:
+    async def score(
+        self, prompt: TokenIds, endings: list[TokenIds], images: Sequence[PlacedImage] = ()
+    ) -> list[Completion]:
         """The log-probs, at temperature 1, of each given ending after the prompt. It samples nothing.
 
         It fails as `sample` does. After `interrupt`, an ending may come back empty, with `abort`.

@@ -6,6 +6,7 @@ import os
 import random
 import re
 import time
+from functools import lru_cache
 from typing import Any, ClassVar, Self
 
 import httpx
@@ -14,6 +15,7 @@ import structlog
 from pydantic import AnyHttpUrl, Field, PrivateAttr, model_validator
 
 from common.errors import InputError
+from common.images.pictures import data_url
 
 from ..scoring.sample import Sample
 from ..user_code.faults import BadCall, shorten
@@ -46,6 +48,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "[::1]", "0.0.0.0")
 _IN_A_CONTAINER = " (in a container, that is the container itself; its host is host.docker.internal)"
 _MAX_REPLY_BYTES = 4 * 2**20
 _LONGEST_PAUSE = 120.0
+_data_url = lru_cache(8)(data_url)  # the samples of a group have the same images
 
 
 class Judge(BuiltIn):
@@ -61,6 +64,8 @@ class Judge(BuiltIn):
     """What the judge should look for."""
     template: str = TEMPLATE
     """The message, with `{prompt}`, `{completion}`, `{answer}`, `{criteria}`, the scale's ends or columns."""
+    images: bool = False
+    """Show the judge the images that the model saw, in order, before the message."""
     structured: bool | None = None
     """Ask for the score as JSON, unless the server refuses that. Default: with the built-in template."""
     lowest: float = 0
@@ -116,7 +121,11 @@ class Judge(BuiltIn):
             await self._client.close()
 
     async def score(self, sample: Sample) -> float:
-        message = self._message(sample)
+        message: Any = self._message(sample)
+        if self.images and sample.images:
+            urls = await asyncio.to_thread(lambda: list(map(_data_url, sample.images or ())))
+            shown = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+            message = [*shown, {"type": "text", "text": message}]
         for attempt in range(self.retries + 1):
             try:
                 score = read_score(await self._ask(message), self.lowest, self.highest)
@@ -153,7 +162,7 @@ class Judge(BuiltIn):
             if self.requests_per_minute:
                 self._not_before = time.monotonic() + 60 / self.requests_per_minute
 
-    async def _ask(self, message: str) -> str:
+    async def _ask(self, message: Any) -> str:
         """Send the message. If the server rejects an optional field, resend without it and remember that."""
         optional = dict(self._optional)
         own = {name: value for name, value in self.body.items() if value is not None}
@@ -169,7 +178,7 @@ class Judge(BuiltIn):
             log.info("the judge refuses a field, which is now left out", field=name)
         return body
 
-    async def _request(self, message: str, fields: dict[str, Any]) -> str:
+    async def _request(self, message: Any, fields: dict[str, Any]) -> str:
         assert self._client
         request = self._client.chat.completions.with_streaming_response.create(
             model=self.model,

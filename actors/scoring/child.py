@@ -11,7 +11,7 @@ from ..user_code.channel import child_end, pack, receive, requests_on
 from ..user_code.faults import describe, failed_load, too_slow
 from .forms import Form, Split, recognise
 from .results import Result
-from .sample import Sample
+from .sample import unpack_samples
 
 
 def main(descriptor: int) -> None:
@@ -30,8 +30,8 @@ def main(descriptor: int) -> None:
         channel.sendall(pack((number, about)))
         if form.is_async:
             runner.run(_serve_async(form, channel, spec["timeout"]))
-        for number, rows in requests:  # no loop runs here, so the function is free to start its own
-            channel.sendall(pack((number, vars(_call(form, rows, runner)))))
+        for number, packed in requests:  # no loop runs here, so the function is free to start its own
+            channel.sendall(pack((number, vars(_call(form, packed, runner)))))
 
 
 def _load(spec: dict[str, Any]) -> tuple[Form, str]:
@@ -47,8 +47,8 @@ def _load(spec: dict[str, Any]) -> tuple[Form, str]:
     return recognise(function, spec["use"].rpartition(":")[2], spec["args"], spec["run"]), digest
 
 
-def _call(form: Form, rows: list[dict[str, Any]], runner: asyncio.Runner) -> Result:
-    samples, result = [Sample.from_dict(row) for row in rows], Result()
+def _call(form: Form, packed: Any, runner: asyncio.Runner) -> Result:
+    samples, result = unpack_samples(*packed), Result()
     try:
         returned = form.call(samples, result)
         if inspect.isawaitable(returned):  # an async function behind a plain decorator
@@ -63,8 +63,8 @@ async def _serve_async(form: Form, channel: socket.socket, seconds: float) -> No
     reader, writer = await asyncio.open_connection(sock=channel)
     calls: set[asyncio.Task[None]] = set()
 
-    async def answer(number: int, rows: list[dict[str, Any]]) -> None:
-        samples, result = [Sample.from_dict(row) for row in rows], Result()
+    async def answer(number: int, packed: Any) -> None:
+        samples, result = unpack_samples(*packed), Result()
         limit = asyncio.timeout(seconds)
         try:
             async with limit:

@@ -12,6 +12,7 @@ from common.user_code import keywords_of
 
 from ..replies.response_template import by_response_template
 from ..user_code.faults import BadCall
+from .images import image_arguments, prompts_with_images
 from .results import Result, read_value, read_values
 from .sample import Sample
 
@@ -114,6 +115,9 @@ class Trl(_ByKeyword):
                 s.with_tools["token_ids"] if s.with_tools else s.token_ids or [] for s in samples
             ],
         }
+        if first.images is not None and (self.takes_any or {"prompts", "image", "images"} & set(self.names)):
+            offered |= image_arguments(samples)
+            offered["prompts"] = prompts_with_images(samples, offered["images"])
         try:
             return self.invoke(offered, first, result)
         except (TypeError, AttributeError) as error:
@@ -149,11 +153,16 @@ class Verl(_ByKeyword):
             **({"reply": _reply(sample)} if "reply" in self.required else {}),
             **{name: value for name, value in self.columns(sample).items() if name in self.required},
             **({"turns": sample.turns} if "turns" in self.names and sample.turns is not None else {}),
+            **self._images(sample),
             "data_source": sample.columns.get("data_source"),
             "solution_str": sample.with_tools["text"] if sample.with_tools else sample.plain_text,
             "ground_truth": sample.answer,
             "extra_info": extra_info,
         }
+
+    def _images(self, sample: Sample) -> dict[str, Any]:
+        wanted = {"image", "images"} & set(self.names) if sample.images is not None else set()
+        return {name: image_arguments([sample])[name][0] for name in wanted}
 
 
 class VerlBatch(Verl):

@@ -14,7 +14,7 @@ from ..rewards import make
 from ..user_code.faults import describe, too_slow
 from ..user_code.process import Ended, Process
 from .results import Result, read_value
-from .sample import Sample
+from .sample import Sample, pack_samples
 
 log = structlog.get_logger()
 
@@ -97,7 +97,8 @@ class ChildProcessRunner:
     async def _call(self, slot: _Slot, samples: list[Sample]) -> Result:
         try:
             process = await slot.ready()
-            return Result(**await process.call([s.to_dict() for s in samples], self._seconds, self._grace))
+            packed = pack_samples(samples, images=self._spec["kind"] == "reward")
+            return Result(**await process.call(packed, self._seconds, self._grace))
         except InputError as error:
             return Result(error=str(error))
         except Ended as error:

@@ -31,6 +31,10 @@ class Sample:
     """The prompt and the text with all special tokens, where a response template is to parse them."""
     with_tools: dict[str, Any] | None = None
     """For an episode with tools: its `messages`, `token_ids` and `text`, with the results of the calls."""
+    images: list[bytes] | None = None
+    """The image files that the model saw: the prompt's, then an episode's. None in a run without images."""
+    marked_prompt: str | list[dict[str, Any]] = ""
+    """If the prompt has images, it with their exact places. `prompt` has `<image>` there."""
 
     @property
     def whole(self) -> str:
@@ -48,3 +52,20 @@ class Sample:
     @classmethod
     def from_dict(cls, row: dict[str, Any]) -> Self:
         return cls(**{**row, "marks": Marks(**row["marks"])})
+
+
+def pack_samples(samples: list[Sample], *, images: bool) -> tuple[list[dict[str, Any]], list[bytes]]:
+    """For a child process. Samples name their images by number, so that a group's are sent once."""
+    numbers: dict[bytes, int] = {}
+    rows = [sample.to_dict() for sample in samples]
+    for row in rows:
+        if row["images"]:
+            row["images"] = [numbers.setdefault(data, len(numbers)) for data in row["images"] if images]
+    return rows, list(numbers)
+
+
+def unpack_samples(rows: list[dict[str, Any]], files: list[bytes]) -> list[Sample]:
+    return [
+        Sample.from_dict(row | {"images": row["images"] and [files[n] for n in row["images"]]})
+        for row in rows
+    ]

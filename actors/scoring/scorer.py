@@ -14,6 +14,7 @@ import structlog
 from common.config import Config
 from common.config.rewards import RewardConfig
 from common.errors import InputError
+from common.images.marks import with_tags
 from common.messages import Completion, Group, Prompt, RewardError, Scores, Task, Turn
 
 from .results import LARGEST, Result
@@ -136,6 +137,10 @@ class Scorer:
         blank = Sample(
             "", prompt.content, prompt.answer, prompt.columns, prompt_end=end, max_new_tokens=limit
         )
+        if prompt.images:
+            blank = replace(blank, prompt=with_tags(prompt.content), marked_prompt=prompt.content)
+        if prompt.images or self._config.images.wanted:
+            blank = replace(blank, images=[image.data for image in prompt.images])
         if self._codec and self._run["response_template"] and isinstance(prompt.content, list):
             blank = replace(blank, raw=(self._codec.raw(prompt.token_ids.tolist()), ""))
         return replace(blank, marks=self._codec.marks) if self._codec else blank

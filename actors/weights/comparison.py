@@ -34,8 +34,12 @@ class Comparison:
         if weights.probe is None or weights.digest in self._agreed or not self.is_wanted:
             return
         # A resumed learner may allow longer texts than this generator, which is about to rejoin.
-        token_ids = np.array(weights.probe.token_ids[: self._settings.context_length - 1], np.int32)
-        (scored,) = await self._engine.score(token_ids[:1], [token_ids[1:]])
+        context, images = weights.probe.context, weights.probe.images
+        if (room := self._settings.context_length - 1 - len(context)) < 2:
+            return
+        token_ids = np.array(weights.probe.token_ids[:room], np.int32)
+        prompt = np.array([*context, token_ids[0]], np.int32)
+        (scored,) = await self._engine.score(prompt, [token_ids[1:]], images=images)
         gap = float(np.abs(scored.sampler_logps - weights.probe.log_probs[: len(token_ids) - 1]).mean())
         limit = self._settings.config.generator.max_logprob_gap or _ROUNDING[self._settings.dtype]
         if not gap <= limit:

@@ -81,6 +81,7 @@ class SleepingEngine:
         temperature: float,
         options: SamplingOptions = PLAIN,
         begun: int = 0,
+        images: object = (),
     ) -> list[Completion]:
         drawn = self._model.median_tokens * self._random.lognormal(0, self._model.sigma, n)
         lengths = drawn.round().clip(1, max_new_tokens).astype(int).tolist()
@@ -104,7 +105,7 @@ class SleepingEngine:
         await asyncio.sleep(self._model.pause_s)
         return self._model.pause_s
 
-    async def score(self, prompt: TokenIds, endings: list[TokenIds]) -> list[Completion]:
+    async def score(self, prompt: TokenIds, endings: list[TokenIds], images: object = ()) -> list[Completion]:
         raise NotImplementedError("the simulation has no episodes")
 
     async def interrupt(self) -> None:

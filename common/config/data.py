@@ -21,6 +21,8 @@ class Layout(Section):
     """The column with the right answer, or `a.b` for a nested one. Default: found by its name."""
     reference_column: str | None = Field(None, min_length=1)
     """The column that JEPO trains on. Default: the final assistant turn, or else the answer."""
+    image_column: str | None = Field(None, min_length=1)
+    """The column with the row's image, or a list of them. Default: `images` or `image`."""
     template: str | None = Field(None, min_length=1)
     """Builds the prompt from several columns: each `{column}` is replaced by the row's value."""
     system_prompt: str | None = None

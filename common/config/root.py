@@ -16,6 +16,7 @@ from .evaluation import EvaluationConfig
 from .fields import Section, refuse_changes
 from .generator import GeneratorConfig
 from .guard import GuardConfig
+from .images import ImagesConfig
 from .learner import ADAMW, LearnerConfig
 from .model import ModelConfig
 from .monitoring import MonitoringConfig
@@ -29,6 +30,7 @@ class Config(Section):
     run: RunConfig
     model: ModelConfig
     data: DataConfig
+    images: ImagesConfig = ImagesConfig()
     rewards: list[RewardConfig] = Field(default_factory=list)
     environment: EnvironmentConfig | None = None
     sampling: SamplingConfig = SamplingConfig()
@@ -109,6 +111,12 @@ class Config(Section):
         if (use := self.learner.optimizer) != ADAMW:
             places["learner.optimizer"] = use if ":" in use else ":".join(use.rsplit(".", 1)), None
         return places
+
+    @property
+    def tower_may_change(self) -> bool:
+        """A saved adapter, or a module that is trained whole beside one, may lie in the vision tower too."""
+        lora = self.model.lora
+        return self.images.train_tower or bool(lora and (lora.adapter or lora.modules_to_save))
 
     @property
     def reward_weights(self) -> dict[str, float]:

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from ..config.model import ALL_LINEAR, PEFT_DEFAULT, LoraConfig
 from ..errors import InputError, first_line
 from ..weights.format import ADAPTER_FILE, ADAPTER_PREFIX
-from .loading import tower_names, untie
+from .loading import tower_names, untie, vision_names
 
 NAME = "default"
 """peft's name for a model's only adapter."""
@@ -28,15 +28,16 @@ _OTHER_METHODS = ("use_dora", "lora_bias", "trainable_token_indices", "layer_rep
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def add_adapter(model: Any, lora: LoraConfig, revision: str | None = None) -> Any:
+def add_adapter(model: Any, lora: LoraConfig, revision: str | None = None, *, on_tower: bool = False) -> Any:
     """Freeze the model and add the run's adapter in place, in float32. Returns peft's config of it.
 
-    `revision` is that of a saved adapter on the hub.
+    `revision` is that of a saved adapter on the hub. With `on_tower`, a new one covers the vision tower too.
     """
     saved = lora.adapter
     setting = "model.lora.adapter" if saved else "model.lora.target_modules"
     try:
-        wrapper = _attach(model, _saved_config(saved, revision) if saved else _new_config(model, lora))
+        given = _saved_config(saved, revision) if saved else _new_config(model, lora, on_tower)
+        wrapper = _attach(model, given)
         if saved and model.device.type != "meta":
             _load_saved(wrapper, saved, revision)
     except (OSError, ValueError, TypeError, RuntimeError, SafetensorError) as error:
@@ -93,10 +94,11 @@ def is_on_parameter(layer: Any) -> bool:
     return "parameter_name" in vars(layer)
 
 
-def _new_config(model: Any, lora: LoraConfig) -> Any:
+def _new_config(model: Any, lora: LoraConfig, on_tower: bool) -> Any:
     import peft
 
     towers, head = set(tower_names(model)), model.get_output_embeddings()
+    towers -= set(vision_names(model) if on_tower else ())
     targets = lora.target_modules
     if targets == ALL_LINEAR:
         # Mamba's kernels read the weight of `out_proj` directly, so peft refuses it there.

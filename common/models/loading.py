@@ -19,15 +19,22 @@ from ..errors import InputError, first_line
 
 
 def load_model(
-    source: str | Path, config: Any, dtype: torch.dtype, *, strict: bool = False, **options: Any
+    source: str | Path,
+    config: Any,
+    dtype: torch.dtype,
+    *,
+    strict: bool = False,
+    images: bool = False,
+    **options: Any,
 ) -> Any:
     """The model in `source`, on the CPU, with dropout off. `options` go to `from_pretrained`.
 
     Raises `ValueError` if a weight is missing, and with `strict` also if one is left over.
+    With `images`, a multimodal checkpoint is loaded whole even if its text part has a class of its own.
     """
     logging.disable_progress_bar()
     options = _attention_options(config) | options | {"dtype": dtype, "output_loading_info": True}
-    model, report = _auto_class(config).from_pretrained(source, **options)
+    model, report = _auto_class(config, images).from_pretrained(source, **options)
     for problem in ("missing", "unexpected") if strict else ("missing",):
         if names := report[f"{problem}_keys"]:
             raise ValueError(f"it has {len(names)} {problem} tensors, such as {min(names)}")
@@ -35,10 +42,15 @@ def load_model(
 
 
 def skeleton(
-    config: Any, code_options: dict[str, Any], dtype: torch.dtype = torch.float32, **kernels: Any
+    config: Any,
+    code_options: dict[str, Any],
+    dtype: torch.dtype = torch.float32,
+    *,
+    images: bool = False,
+    **kernels: Any,
 ) -> Any:
     """The same model on the meta device: all modules and shapes, but no weights."""
-    auto = _auto_class(config)
+    auto = _auto_class(config, images)
     # A class of transformers' own would be handed `code_revision` as an argument.
     options = code_options if auto.__name__ in getattr(config, "auto_map", {}) else {}
     options = {"trust_remote_code": False, **_attention_options(config), **kernels, **options}
@@ -79,7 +91,19 @@ def tower_names(model: Any) -> list[str]:
     return [name for name, module in model.named_modules() if text.isdisjoint(module.modules())]
 
 
-def _auto_class(config: Any) -> Any:
+def vision_names(model: Any) -> list[str]:
+    """The modules that only images pass through."""
+    return [name for name in tower_names(model) if "audio" not in name]
+
+
+def trains_tower(model: Any) -> bool:
+    weights = (weight for name in vision_names(model) for weight in model.get_submodule(name).parameters())
+    return any(weight.requires_grad for weight in weights)
+
+
+def _auto_class(config: Any, images: bool) -> Any:
+    if images:
+        return AutoModelForImageTextToText
     has_own_code = AutoModelForCausalLM.__name__ in getattr(config, "auto_map", {})
     if has_own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
         return AutoModelForCausalLM

@@ -10,6 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, NonNegativeInt, model_validator
 
+from ..images.message import Images
 from ..messages import Message
 
 Bits = NDArray[Any]
@@ -65,6 +66,9 @@ class Probe(Message):
 
     token_ids: list[NonNegativeInt]
     log_probs: list[FiniteFloat]
+    context: list[NonNegativeInt] = Field(default_factory=list)
+    """In a run with images: the tokens of one, which come before the text."""
+    images: Images = ()
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -144,6 +144,7 @@ def _sequences(
             sequence = TrainingSequence(
                 prompt=task.prompt_of(segment),
                 tokens=segment.token_ids,
+                images=task.images_of(segment),
                 mask=mask,
                 temperature=task.temperature,
                 kept=segment.arrays.get(KEPT_IDS),

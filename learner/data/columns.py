@@ -86,6 +86,7 @@ def recognise(layout: Layout, rows: Sequence[DatasetRow], where: str, reference:
         prompt, names = None, finder.template_columns(layout.template)
     else:
         prompt, names = finder.named(layout, "prompt_column") or finder.prompt(), frozenset()
+    finder.named(layout, "image_column")
     answer = finder.named(layout, "answer_column") or finder.answer(prompt)
     return Columns(prompt, names, answer, finder.named(layout, "reference_column") if reference else None)
 

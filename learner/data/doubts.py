@@ -61,6 +61,7 @@ def doubts_about(source: DataSource, config: Config) -> list[str]:
     ends = [*range(len(source))[:_EDGE_ROWS], *range(len(source))[-_EDGE_ROWS:]]
     rows = [row for index in sorted({*ends, *source.spread(_SAMPLE_ROWS)}) if (row := _read(source, index))]
     return [
+        *_about_images(source, config),
         *_about_templates(rows),
         *_about_answers(rows),
         *_about_decimal_commas(rows, config),
@@ -87,6 +88,14 @@ def _start(value: Any) -> str:
 
 def _some(found: list[_ExaminedRow], rows: list[_ExaminedRow]) -> str:
     return f"{len(found):,} of {len(rows):,} rows examined, such as {found[0].origin},"
+
+
+def _about_images(source: DataSource, config: Config) -> Iterator[str]:
+    if source.has_images and not source.shows_images and config.images.enabled:
+        yield (
+            f"{source.table.name} has images, but the model does not see them: it takes none, or the run "
+            "began without them. If that is intended, set images.enabled=false."
+        )
 
 
 def _about_templates(rows: list[_ExaminedRow]) -> Iterator[str]:

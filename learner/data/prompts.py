@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import re
+from pathlib import Path
 from typing import Any
 
 import structlog
@@ -10,10 +11,16 @@ import structlog
 from common.config import Config
 from common.config.data import Layout
 from common.errors import InputError
+from common.images.marks import MARK, is_image_part
+from common.images.message import PlacedImage
+from common.images.pictures import BadImage
+from common.images.sources import read_images
 from common.messages import Prompt
 from learner.data.tables import DatasetRow
+from learner.policy.image_support import could_see, use_images
 from learner.policy.model_info import ModelInfo
 
+from . import images
 from .columns import Columns, as_text, fill, find_key, get, parse_nested
 
 log = structlog.get_logger()
@@ -66,6 +73,12 @@ class PromptMaker:
             if self.limit == config.data.max_prompt_tokens
             else "the model's context less max_new_tokens"
         )
+        self._support, self._limits = info.images, config.images
+        self._could_see = could_see(config, info)
+        if config.images.wanted or layout.image_column:
+            if config.images.enabled is False:
+                raise InputError("data.image_column would have no effect: images.enabled is false")
+            use_images(config, info)
         self._tokenizer = tokenizer = info.tokenizer
         self._options = layout.chat_template_options or {}
         if "chat_template" in self._options:
@@ -90,9 +103,15 @@ class PromptMaker:
                 "tools; describe them in data.system_prompt instead"
             )
 
-    def make(self, row: DatasetRow, origin: str, columns: Columns) -> Prompt:
-        """Build a row's prompt, or raise `Unusable`."""
-        content, final_turn = self.content(row, columns)
+    def make(self, row: DatasetRow, origin: str, columns: Columns, folder: Path | None = None) -> Prompt:
+        """Build a row's prompt, or raise `Unusable`. The paths of its images start at `folder`."""
+        try:
+            return self._make(row, origin, columns, folder)
+        except BadImage as error:
+            raise Unusable(error.reason, str(error)) from None
+
+    def _make(self, row: DatasetRow, origin: str, columns: Columns, folder: Path | None) -> Prompt:
+        content, final_turn, given = self._content_with_images(row, columns)
         answer = get(row, columns.answer)
         if final_turn is not None and answer in (None, ""):
             answer = final_turn
@@ -122,21 +141,55 @@ class PromptMaker:
             )
         if self._of_episodes and messages[-1]["role"] == "assistant":
             raise Unusable("template_error", "an episode cannot begin within an assistant turn")
-        text = self._render(messages, tools) if self._chat and not rendered else _plain(messages)
+        is_plain = rendered or not self._chat
+        text = _plain(messages) if is_plain else self._render(messages, tools)
         self._check_calls(messages, tools, text, origin)
 
-        prompt_key = columns.prompt and find_key(row, columns.prompt)
+        taken = [columns.prompt and find_key(row, columns.prompt)]
+        placed: tuple[PlacedImage, ...] = ()
+        if processor := self._support.processor:
+            taken += images.image_keys(row, self.layout)
+        if processor and given:
+            text = processor.without_template(text) if is_plain else text
+            token_ids, placed = processor.encode(text, read_images(given, self._limits, folder), self._encode)
+        else:
+            token_ids = self._encode(text)
         return Prompt(
-            token_ids=self._encode(text),
+            token_ids=token_ids,
+            images=placed,
             content=content if isinstance(content, str) and not self.layout.chat else messages,
             answer=answer,
             reference=reference,
-            columns={name: value for name, value in row.items() if name != prompt_key},
+            columns={name: value for name, value in row.items() if name not in taken},
             origin=origin,
         )
 
-    def content(self, row: DatasetRow, columns: Columns) -> tuple[str | Messages, Any]:
-        """The prompt, and the final assistant turn that was taken off it."""
+    def _content_with_images(
+        self, row: DatasetRow, columns: Columns
+    ) -> tuple[str | Messages, Any, list[Any]]:
+        """`content`, with a mark for each image, and those images as the row gives them."""
+        parts: list[Any] = []
+        content, final_turn = self.content(row, columns, parts)
+        if not (processor := self._support.processor):
+            if self._could_see and images.has_image_column(row, self.layout):
+                raise Unusable(
+                    "image_unexpected", "few rows have images; set images.enabled to true or false"
+                )
+            return content, final_turn, []
+        if not isinstance(content, str):  # those of a final turn are gone with it
+            parts = parts[: sum(message["content"].count(MARK) for message in content)]
+        column, expected = images.in_column(row, self.layout), bool(images.image_keys(row, self.layout))
+        marked, given = images.place(content, parts, column, processor.written, expected=expected)
+        is_whole = isinstance(content, str) and self._is_rendered(content)
+        if is_whole and marked == MARK * len(given) + str(content) and given:
+            raise Unusable("image_count", "the text is templated already, and has no place for an image")
+        return marked, final_turn, given
+
+    def content(
+        self, row: DatasetRow, columns: Columns, parts: list[Any] | None = None
+    ) -> tuple[str | Messages, Any]:
+        """The prompt, and the final assistant turn that was taken off it. `parts` gets its image parts."""
+        parts = ([] if parts is None else parts) if self._support.processor else None
         if self.layout.template:
             if not any(as_text(get(row, name)).strip() for name in columns.placeholders):
                 raise Unusable("no_prompt", "the template's columns are empty or missing")
@@ -149,7 +202,9 @@ class PromptMaker:
             value = _parse_chat(value)
         if isinstance(value, list | dict) and value:
             turns = value if isinstance(value, list) else [value]
-            return _conversation(turns, self.layout.continue_final_message)
+            return _conversation(turns, self.layout.continue_final_message, parts)
+        if parts is not None and not as_text(value).strip() and images.in_column(row, self.layout):
+            return "", None  # an image alone is a prompt too
         if isinstance(value, list | dict) or not as_text(value).strip():
             raise Unusable("no_prompt", f"the column '{columns.prompt}' is empty or missing")
         return as_text(value), None
@@ -204,7 +259,7 @@ class PromptMaker:
             asked, begun = self._render(messages[:-1], tools), str(messages[-1]["content"])
             return (re.sub(r"<think>\s*\Z", "", asked) if "<think>" in begun else asked) + begun
         try:
-            text: str = self._tokenizer.apply_chat_template(
+            text: str = (self._support.processor or self._tokenizer).apply_chat_template(
                 messages, tools=tools, tokenize=False, add_generation_prompt=True, **self._options
             )
         except Exception as error:  # a template is a small program, and may raise anything
@@ -245,9 +300,9 @@ def _parse_chat(text: str) -> Any:
         raise Unusable("bad_messages", "the prompt looks like chat messages, but is not valid JSON") from None
 
 
-def _conversation(turns: list[Any], continued: bool | None) -> tuple[Messages, Any]:
+def _conversation(turns: list[Any], continued: bool | None, parts: list[Any] | None) -> tuple[Messages, Any]:
     """The messages, and the final assistant turn, which is taken off unless the reply is to continue it."""
-    messages = [_message(turn) for turn in turns]
+    messages = [_message(turn, parts) for turn in turns]
     last, final_turn = messages[-1], None
     if continued is None:
         continued = bool(_OPENED.search(last["content"].rstrip()[-20:]))
@@ -264,7 +319,8 @@ def _conversation(turns: list[Any], continued: bool | None) -> tuple[Messages, A
     return [*messages, *begun], final_turn
 
 
-def _message(turn: Any) -> dict[str, Any]:
+def _message(turn: Any, images: list[Any] | None) -> dict[str, Any]:
+    """Its image parts are added to `images`, which is None in a run without any."""
     if isinstance(turn, dict) and {"from", "value"} <= turn.keys():  # ShareGPT's layout
         turn = {"role": turn["from"], "content": turn["value"]}
     if not (isinstance(turn, dict) and isinstance(turn.get("role"), str)):
@@ -273,8 +329,12 @@ def _message(turn: Any) -> dict[str, Any]:
     if content is None and not turn.get("tool_calls"):
         raise Unusable("bad_messages", f"a message has no content: {turn!r:.80}")
     if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+        if images is not None:
+            images += filter(is_image_part, content)
+            content = [{"text": MARK} if is_image_part(part) else part for part in content]
         if not all(isinstance(part.get("text"), str) for part in content):
-            raise Unusable("bad_messages", "a message holds more than text, such as an image")
+            kind = "an image; see images.enabled" if images is None else "a video"
+            raise Unusable("bad_messages", f"a message holds more than text, such as {kind}")
         content = "".join(part["text"] for part in content)
     role = turn["role"].strip().lower()
     return {**turn, "role": _ROLES.get(role, role), "content": as_text(content)}

@@ -7,10 +7,12 @@ from common.config.data import HeldOutSet, Layout, Rows
 from common.errors import InputError
 from common.messages import Prompt
 from learner.data.tables import DatasetRow, Table, open_table
+from learner.policy.image_support import could_see, use_images
 from learner.policy.model_info import ModelInfo
 
 from .columns import get, placeholders, recognise
 from .generated import ReasoningGym
+from .images import has_image_column, has_image_parts
 from .order import shuffled
 from .prompts import PromptMaker, Unusable
 
@@ -19,6 +21,7 @@ MAX_SEARCH_ROWS = 20_000
 
 _READ_WHOLE_ROWS, _READ_WHOLE_BYTES = 50_000, 32 * 2**20
 _SAMPLE_ROWS = 32
+_MAX_FAILED_FETCHES = 100
 
 
 def _open(source: Rows, layout: Layout, seed_key: str, commits: dict[str, str]) -> Table:
@@ -65,6 +68,17 @@ class DataSource:
             layout = layout.model_copy(update={"reference_column": None})
         self.maker = PromptMaker(config, info, layout)
         self.columns = recognise(layout, sample, self.table.name, self.maker.needs_reference)
+        self.has_images = any(
+            has_image_column(row, layout) or has_image_parts(get(row, self.columns.prompt)) for row in sample
+        )
+        if self.has_images and could_see(config, info):
+            use_images(config, info)
+            self.maker = PromptMaker(config, info, layout)  # the processor may bring a chat template
+        self.shows_images = self.has_images and info.images.processor is not None
+        self._bad_images = 0
+        self._most_bad_images = min(
+            2 * len(self), _MAX_FAILED_FETCHES if config.images.fetch_urls else MAX_SEARCH_ROWS
+        )
         self.usable = self._find_usable()
 
     def __len__(self) -> int:
@@ -74,9 +88,17 @@ class DataSource:
         """Raises `BrokenRow` or `Unusable`, with the row's origin in the message."""
         origin, row = self.table[index]
         try:
-            return self.maker.make(row, origin, self.columns).model_copy(update={"source": self._name})
+            prompt = self.maker.make(row, origin, self.columns, self.table.folder_of(index))
         except Unusable as error:
+            self._bad_images += error.reason == "image_missing"
+            if self._bad_images > self._most_bad_images:  # or the learner would skip rows for ever
+                raise InputError(
+                    f"{self.key}: the images of {self._bad_images:,} rows in a row are missing. "
+                    f"Restore them. The last was {origin}: {error}"
+                ) from None
             raise Unusable(error.reason, f"{origin}: {error}", error.tokens) from None
+        self._bad_images = 0
+        return prompt.model_copy(update={"source": self._name})
 
     def shuffled(self, place: int, epoch: int = 0) -> int:
         return shuffled(place, len(self), f"{self._seed} {self.key} {epoch}")

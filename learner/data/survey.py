@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
+from common.images.message import digest_of
 from common.messages import Prompt
 
 from .prompts import Unusable
@@ -13,7 +14,8 @@ from .source import DataSource
 
 MAX_ROWS = 10_000
 MAX_TOKENS = 3_000_000
-_MAX_GENERATED_ROWS = 500
+_MAX_COSTLY_ROWS = 500
+"""For rows that are generated, or whose images must be decoded."""
 _READ_WHOLE_ROWS, _READ_WHOLE_BYTES = 200_000, 256 * 2**20
 _EXAMPLES = 5
 _SAMPLE, _MAX_SAMPLE = 20, 50
@@ -31,6 +33,9 @@ class Survey:
     """Rows from all over the source, with one of each `data_source`."""
     examined: int = 0
     lengths: list[int] = field(default_factory=list)
+    image_tokens: list[int] = field(default_factory=list)
+    """Of each image."""
+    with_images: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     first_skipped: dict[str, str] = field(default_factory=dict)
     duplicates: int = 0
@@ -44,7 +49,8 @@ def question_key(prompt: Prompt, of_episode: bool) -> bytes:
     """A hash to find overlap between sets. It ignores the system prompt, spacing and letter case."""
     if of_episode:
         return _digest(prompt.identity(of_episode=True))
-    return _digest(" ".join(_words(prompt).casefold().split()).encode(errors="replace"))
+    words = [*_words(prompt).casefold().split(), *(digest_of(image.data) for image in prompt.images)]
+    return _digest(" ".join(words).encode(errors="replace"))
 
 
 def _digest(data: bytes) -> bytes:
@@ -63,7 +69,8 @@ def survey(source: DataSource, of_episode: bool) -> Survey:
     source.read_whole(_READ_WHOLE_ROWS, _READ_WHOLE_BYTES)
     found, seen, tokens = Survey(_first_prompts(source)), set(), 0
     kinds: set[str] = set()
-    for index in source.spread(_MAX_GENERATED_ROWS if source.table.size is None else MAX_ROWS):
+    is_costly = source.table.size is None or source.shows_images
+    for index in source.spread(_MAX_COSTLY_ROWS if is_costly else MAX_ROWS):
         if tokens > MAX_TOKENS:
             break
         found.examined += 1
@@ -76,6 +83,8 @@ def survey(source: DataSource, of_episode: bool) -> Survey:
             continue
         tokens += len(prompt.token_ids)
         found.lengths.append(len(prompt.token_ids))
+        found.image_tokens += [image.length for image in prompt.images]
+        found.with_images += bool(prompt.images)
         kind = str(prompt.columns.get("data_source"))
         if len(found.sample) < (_SAMPLE if kind in kinds else _MAX_SAMPLE):
             found.sample.append(prompt)

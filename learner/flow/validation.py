@@ -11,6 +11,8 @@ def group_fault(group: Group, task: Task, vocabulary: int, version: int) -> str 
     """Why the group cannot be trained on as the answer to this task."""
     if group.task.id != task.id or not np.array_equal(group.task.prompt.token_ids, task.prompt.token_ids):
         return "the group answers another task"
+    if group.task.prompt.images != task.prompt.images:
+        return "the group has other images than its task"
     if (group.task.temperature, group.task.options) != (task.temperature, task.options):
         return "the group was sampled with other settings than the task's"
     for completion in group.completions:

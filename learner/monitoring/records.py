@@ -9,6 +9,8 @@ from typing import Any
 import structlog
 
 from common.caller import for_callbacks
+from common.images.marks import with_tags
+from common.images.pictures import preview
 from common.messages import Scored
 from learner.algorithms import REPORTING
 from learner.algorithms.base import Algorithm
@@ -131,6 +133,9 @@ def logged_group(
         "total_rewards": algorithm.total_rewards(scored),
         "advantages": advantages,
     }
+    if images := task.prompt.images:
+        record["prompt"] = with_tags(task.prompt.content)
+        record["images"] = [preview(image.data) | {"tokens": image.length} for image in images]
     if task.prompt.reference:
         record["reference"] = task.prompt.reference
     if episodes := episodes_of([scored]):

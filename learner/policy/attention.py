@@ -28,6 +28,9 @@ _GROUPED_QUERIES: dict[str, Any] = (
 )
 """The kernel always takes fewer key heads than query heads. torch 2.11 has no flag to allow it."""
 
+Block = tuple[int, int, Tensor, Tensor | None]
+"""Where some queries start and stop, the keys that any of them sees, and their mask if it is kept."""
+
 
 class UnsupportedError(Exception):
     """The model asks for something that attention over a tree does not do."""
@@ -42,7 +45,7 @@ class TreeAttention:
         self._dtype = torch.float32 if device.type == "cpu" else dtype
         self._tensor = partial(torch.as_tensor, device=device)
         self._ends, self._positions = self._tensor(tree.ends), self._tensor(tree.positions)
-        self._blocks: dict[int | None, list[tuple[int, int, Tensor, Tensor | None]]] = {}
+        self._blocks: dict[int | None, list[Block]] = {}
         self.windows: list[int | None] = []
         """The sliding window of each call so far."""
 
@@ -59,7 +62,13 @@ class TreeAttention:
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
         """Each block of queries attends to itself and its ancestors. All are (tokens, heads, size)."""
+        if window not in self._blocks:
+            self._blocks[window] = self._cut(window)
+        return self._attend(self._blocks[window], query, key, value, scale, window)
 
+    def _attend(
+        self, blocks: list[Block], query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
         def attend(query: Tensor, key: Tensor, value: Tensor, start: int, seen: Tensor, mask: Any) -> Tensor:
             if mask is None:
                 mask = self._mask(start, start + len(query), seen, window)
@@ -74,9 +83,6 @@ class TreeAttention:
             )
             return output[0].transpose(0, 1)
 
-        if window not in self._blocks:
-            self._blocks[window] = self._cut(window)
-        blocks = self._blocks[window]
         queries = query.split([stop - start for start, stop, _, _ in blocks])
         key, value = key.float(), value.float()
         outputs = [
@@ -108,7 +114,7 @@ class TreeAttention:
         queries, keys = (self._tensor(np.cumsum([0, *sizes], dtype=np.int32)) for sizes in (added, lengths))
         return self._tensor(np.concatenate(paths)), (queries, keys, max(added), max(lengths))
 
-    def _cut(self, window: int | None) -> list[tuple[int, int, Tensor, Tensor | None]]:
+    def _cut(self, window: int | None) -> list[Block]:
         ends, positions = self._tree.ends, self._tree.positions
         blocks, start = [], 0
         while start < len(ends):

@@ -13,6 +13,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from common.models.adapters import adapter_weights
 from common.models.checkpoint_names import base_names, in_checkpoint_layout, plain_name
+from common.models.loading import tower_names
 from common.models.merging import merge
 
 from .ranks import whole
@@ -24,11 +25,18 @@ class Exporter:
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         self._model, self._dtype = model, dtype
         self._names = base_names(model)
+        towers = set(tower_names(model))
+        self._frozen = {
+            name
+            for name, tensor in model.state_dict(keep_vars=True).items()
+            if name.rpartition(".")[0] in towers and not tensor.requires_grad
+        }
 
-    def base(self) -> Iterator[tuple[str, Tensor]]:
-        """Copies of everything but the adapter, with one name for tied weights."""
+    def base(self, *, frozen: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """Copies of all but the adapter, with one name for tied weights. Frozen towers only if `frozen`."""
         state = self._model.state_dict(keep_vars=True)
-        return self._copies((plain_name(name), whole(state[name])) for name in self._names)
+        names = [name for name in self._names if frozen or name not in self._frozen]
+        return self._copies((plain_name(name), whole(state[name])) for name in names)
 
     def adapter(self) -> dict[str, Tensor]:
         """Copies of the adapter's weights, in float32, as peft's file has them."""

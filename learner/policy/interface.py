@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from common.images.message import PlacedImage
 from common.messages import TokenIds
 
 
@@ -28,6 +29,8 @@ class TokenSequence:
     kept: NDArray[np.int32] | None = None
     """If the sampler truncated: for each token but the appended, the ids that it chose among, padded with -1.
     Log-probs and entropies are then those of the distribution renormalised over these."""
+    images: tuple[PlacedImage, ...] = ()
+    """Placed in the prompt and the tokens together."""
 
     @property
     def alternatives(self) -> NDArray[np.int32] | None:
@@ -42,7 +45,12 @@ class TokenSequence:
     def without_appended(self) -> "TokenSequence":
         end = len(self.tokens) - self.appended
         return TokenSequence(
-            self.prompt, self.tokens[:end], self.mask[:end], self.temperature, kept=self.kept
+            self.prompt,
+            self.tokens[:end],
+            self.mask[:end],
+            self.temperature,
+            kept=self.kept,
+            images=self.images,
         )
 
 

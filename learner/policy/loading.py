@@ -38,28 +38,35 @@ def load_model(config: Config, info: ModelInfo, dtype: torch.dtype, *, weights: 
     revision = pinned(given.name, given.revision, info.commits)
     options = {"revision": revision, "trust_remote_code": False, **copy.deepcopy(given.options)}
     options.pop("dtype", None)
+    images = info.images.processor is not None
     try:
         if weights:
-            model = loading.load_model(given.name, info.config, dtype, **options)
+            model = loading.load_model(given.name, info.config, dtype, images=images, **options)
         else:
-            model = loading.skeleton(info.config, given.code_options, dtype, **given.kernel_options)
+            kernels = given.kernel_options
+            model = loading.skeleton(info.config, given.code_options, dtype, images=images, **kernels)
     except (OSError, ValueError, TypeError, ImportError, RuntimeError, SafetensorError) as error:
         raise InputError(f"model.name: cannot load '{given.name}': {first_line(error)}") from None
     loading.fix_rotary_frequencies(model, config.longest_sequence)
+    for name in loading.vision_names(model) if config.images.train_tower else ():
+        model.get_submodule(name).requires_grad_(True)
     return model
 
 
-def add_adapter(model: Any, lora: LoraConfig, info: ModelInfo) -> bytes:
+def add_adapter(model: Any, lora: LoraConfig, info: ModelInfo, on_tower: bool = False) -> bytes:
     """Add the run's adapter in place. Returns its `adapter_config.json`."""
     revision = pinned(lora.adapter, None, info.commits) if lora.adapter else None
-    return adapters.config_file(adapters.add_adapter(model, lora, revision))
+    saved = adapters.config_file(adapters.add_adapter(model, lora, revision, on_tower=on_tower))
+    if on_tower and not loading.trains_tower(model):
+        raise InputError("images.train_tower would have no effect: model.lora adapts no layer of the tower")
+    return saved
 
 
 def skeleton(config: Config, info: ModelInfo) -> Any:
     """The model with the run's adapter, in float32 on the meta device."""
     model = load_model(config, info, torch.float32, weights=False)
     if config.model.lora:
-        add_adapter(model, config.model.lora, info)
+        add_adapter(model, config.model.lora, info, config.images.train_tower)
     return model
 
 

@@ -14,6 +14,8 @@ from common.errors import InputError, first_line
 from common.weights.format import ADAPTER_CONFIG
 from learner.storage.hub_commits import pinned
 
+from .image_support import ImageSupport
+
 
 @dataclass(frozen=True)
 class ModelInfo:
@@ -25,9 +27,10 @@ class ModelInfo:
     context_length: int | None
     commits: dict[str, str] = field(default_factory=dict)
     """The hub commits to load from, on a resume. Hub datasets add theirs as they are opened."""
+    images: ImageSupport = field(default_factory=ImageSupport)
 
     def files(self) -> dict[str, bytes]:
-        """The config and tokenizer as workers load them, without the model's sampling defaults."""
+        """The config, tokenizer and processor as workers load them, without the model's sampling defaults."""
         with tempfile.TemporaryDirectory() as folder:
             self.config.save_pretrained(folder)
             # As files, named templates would go in a subfolder.
@@ -35,6 +38,7 @@ class ModelInfo:
             for name in ("config.json", "tokenizer_config.json"):
                 _point_to_code(Path(folder, name), self.config.name_or_path)
             GenerationConfig(eos_token_id=self.stop_ids).save_pretrained(folder)
+            self.images.save(Path(folder))
             paths = [path for path in Path(folder).iterdir() if path.is_file() and path.suffix != ".py"]
             return {path.name: path.read_bytes() for path in sorted(paths)}
 

@@ -27,6 +27,8 @@ from learner.policy.model_info import ModelInfo
 from . import state
 from .attention import has_kernel
 from .export import Exporter
+from .image_support import use_images
+from .images import numbered
 from .loading import StartingAdapter, add_adapter, autocast, choose_dtype, load_model, round_as_autocast_does
 from .memory import PassSize, PassTooLarge, memory_advice, out_of_memory_as
 from .memory_plan.choice import Layout, plan_memory
@@ -38,7 +40,7 @@ from .optimizer.optimizer import Optimizer, Recipe
 from .packing import MicroBatch, plan
 from .ranks import Ranks, whole
 from .rate import matmul_rate
-from .selfcheck import choose_mode
+from .selfcheck import check_images, choose_mode
 
 log = structlog.get_logger()
 
@@ -57,6 +59,9 @@ class Policy:
         self._ranks = Ranks()
         self.device, self.rank, self.world_size = self._ranks.device, self._ranks.rank, self._ranks.size
         self.broadcast = self._ranks.broadcast
+        # Only the first rank has read the data, and so knows whether it has images.
+        has_images = self.broadcast(config.images.wanted or info.images.processor is not None)
+        processor = use_images(config, info) if has_images else None
         self.dtype = choose_dtype(config.model, self.device)
         self.before_update: Callable[[], None] = lambda: None
         """Called just before the weights change."""
@@ -80,12 +85,12 @@ class Policy:
         # Of sharded ranks only the first reads the weights, so the host holds one model and not one a rank.
         self._reads_weights = self.rank == 0 or not self._sharded
         model = load_model(config, info, self._dtype if lora else torch.float32, weights=self._reads_weights)
-        self.adapter_config = add_adapter(model, lora, info) if lora else b""
+        self.adapter_config = add_adapter(model, lora, info, config.images.train_tower) if lora else b""
         """With LoRA, peft's `adapter_config.json`."""
         if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
             untie(info.config)  # for the generators: an adapter can end a tie
         self._exporter = Exporter(model, self._dtype)
-        self._network = Network(model)
+        self._network = Network(model, processor)
         self._reference: Network | None = None
         with memory_advice():
             if not self._sharded:
@@ -94,6 +99,8 @@ class Policy:
                 choose_mode(self._network, self.device, self._dtype) if self._reads_weights else (FAST, None)
             )
             self._mode, reason = min(self._ranks.gather(mine), key=lambda choice: choice[0])  # the slowest
+            if processor and self._reads_weights:
+                check_images(self._network, self._mode)
             self._place(self._network)
         if self.device.type == "cpu":
             keep_freed_memory()
@@ -125,7 +132,9 @@ class Policy:
                 model.requires_grad_(False)
                 if not self._sharded:
                     round_as_autocast_does(model, self._dtype)
-                self._reference = Network(model)
+                self._reference = Network(model, self._info.images.processor)
+                if self._reference.vision and self._network.vision and not config.images.train_tower:
+                    self._reference.vision.share_features(self._network.vision)
                 self._place(self._reference)
 
     def score(self, sequences: Sequence[TokenSequence], *, reference: bool = False) -> list[Tensor]:
@@ -172,7 +181,7 @@ class Policy:
 
         Another thread may read them until `before_update` returns. Only the first rank need read them.
         """
-        base = self._exporter.base() if frozen or not self.adapter_config else ()
+        base = self._exporter.base(frozen=frozen) if frozen or not self.adapter_config else ()
         if self._sharded:
             self._ranks.meet()
         tensors = chain(base, self._exporter.adapter().items())
@@ -199,8 +208,10 @@ class Policy:
         with state.writing(folder, self._ranks):
             if first:
                 self._exporter.save(folder, tensors, self._info.tokenizer)
+                self._info.images.save(folder)
             if first and adapter:
                 self._info.tokenizer.save_pretrained(adapter_folder)
+                self._info.images.save(adapter_folder)
                 (adapter_folder / ADAPTER_CONFIG).write_bytes(self.adapter_config)
                 save_file(adapter, adapter_folder / ADAPTER_FILE, {"format": "pt"})
 
@@ -244,7 +255,8 @@ class Policy:
 
     def _make_passes(self, network: Network, call: _Call) -> tuple[dict[int, Any], float, float]:
         """This rank's share: log-probs and entropies by the sequence's index, its tokens and its FLOPs."""
-        sequences, loss, entropy_gradient = call
+        given, loss, entropy_gradient = call
+        sequences, images = numbered(given, network.vision)
         packed, copies_paths = self._mode.packed, has_kernel(self.device, self._dtype)
         budget = self._pass_size.tokens
         plans = plan(sequences, budget, self.world_size, packed=packed, copies_paths=copies_paths)
@@ -262,7 +274,7 @@ class Policy:
                 with out_of_memory_as(PassTooLarge(chosen)):
                     with self._timed("forward_s"):
                         batch = MicroBatch(chosen, self.device, packed=packed)
-                        log_probs, entropy = network(batch, self._dtype)
+                        log_probs, entropy = network(batch, self._dtype, images)
                     if loss is not None:
                         with self._timed("backward_s"), autocast(self.device, torch.float32):
                             entropy = entropy if entropy_gradient else entropy.detach()

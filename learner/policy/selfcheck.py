@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from common.attention_shape import Heads, attention_layers
-from common.errors import first_line
+from common.errors import InputError, first_line, is_out_of_memory
 from common.models.layers import attention_windows, why_not_packable
 from learner.policy.interface import TokenSequence
 
 from .attention import TreeAttention, UnsupportedError, has_kernel, kernel_takes
+from .images import numbered, own_results
 from .loading import autocast
 from .network import FAST, OWN_LOGITS, PADDED, ForwardMode, Network
 from .packing import MicroBatch, Tree
@@ -67,6 +68,28 @@ def choose_mode(network: Network, device: torch.device, dtype: torch.dtype) -> t
     return FAST, None
 
 
+@torch.no_grad()
+def check_images(network: Network, mode: ForwardMode) -> None:
+    """Raise `InputError` unless an image gives the results of the model's own processor and forward pass."""
+    assert network.vision
+    model = network.model
+    try:
+        network.set_mode(OWN_LOGITS)
+        with autocast(model.device, model.dtype):
+            sequence, expected = own_results(network.vision)
+        error = (_results(network, [sequence], mode) - expected).abs().mean()
+        if not error <= _TOLERANCE[model.dtype]["layers"] * expected.std():
+            raise UnsupportedError(f"its own forward pass gives other log-probs, by {error:.2g}")
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"Cannot train this {model.config.model_type} model on images: {first_line(error)}. Check that "
+            "images.processor fits the vision tower, or choose one of the families in docs/images.md."
+        ) from None
+    network.vision.forget()  # training may compute them in another precision
+
+
 def _amplify(decoder: torch.nn.Module, inputs: object, output: Any) -> None:
     """A cap on the logits shows only in large ones, and random tokens give few of those."""
     output[0].mul_(16)
@@ -85,9 +108,10 @@ def _probe(network: Network) -> list[TokenSequence]:
 @torch.no_grad()
 def _results(network: Network, sequences: list[TokenSequence], mode: ForwardMode) -> Tensor:
     network.set_mode(mode)
-    batch = MicroBatch(sequences, network.model.device, packed=mode.packed)
+    given, table = numbered(sequences, network.vision)
+    batch = MicroBatch(given, network.model.device, packed=mode.packed)
     with autocast(network.model.device, network.model.dtype):
-        log_probs: Tensor = network(batch, network.model.dtype)[0]
+        log_probs: Tensor = network(batch, network.model.dtype, table)[0]
     return log_probs
 
 

@@ -9,7 +9,7 @@ from common.errors import InputError
 
 # These decide the weights' shape or which prompt comes when. A file may move: its content is checked.
 _FIXED = re.compile(
-    r"model\.(?!chat_template)|run\.(seed|branch_from)|algorithm\.name"
+    r"model\.(?!chat_template)|run\.(seed|branch_from)|images\.(processor|train_tower)|algorithm\.name"
     r"|data\.(?!eval|epochs|curriculum|submitted|max_submitted|max_prompt_tokens|train\.\d+\.path)"
 )
 
@@ -25,6 +25,8 @@ def refuse_fixed_changes(old: Config, new: Config) -> None:
     fixed = [
         f"{key} (was {a!r}, now {b!r})" for key, (a, b) in changes(old, new).items() if _FIXED.match(key)
     ]
+    if old.images.wanted != new.images.wanted:
+        fixed.append(f"images.enabled (was {old.images.wanted}, now {new.images.wanted})")
     if fixed:
         raise InputError(
             f"{new.run.dir} holds a run that cannot be resumed with another {', '.join(fixed)}. "

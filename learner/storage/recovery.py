@@ -1,5 +1,6 @@
 """Bringing a run back from its folder: the last good checkpoint, then the journal."""
 
+import contextlib
 import math
 import shlex
 from collections.abc import Callable
@@ -10,9 +11,11 @@ import structlog
 from common.config import Config
 from common.errors import InputError, RunError
 from learner.flow.ledger import Configured, Ledger, Stepped
+from learner.policy.image_support import has_tower
+from learner.policy.model_info import ModelInfo
 from learner.storage.checkpoints import Checkpoints, DamagedCheckpoint, verify, verify_given
 from learner.storage.journal import DamagedJournal, Journal
-from learner.storage.run_folder import CODE
+from learner.storage.run_folder import CODE, RunFolder
 from learner.trainer import Trainer
 
 log = structlog.get_logger()
@@ -21,6 +24,15 @@ _DIFFERS = (
     "the replay differs from the run: your loss, advantage or optimiser keeps state between calls, "
     "or reads a file or a library that has changed"
 )
+
+
+def began_without_images(info: ModelInfo, folder: RunFolder) -> bool:
+    """Whether the folder holds a run that shows its model no images, as all runs of earlier releases do."""
+    journal = Journal(folder.journal)
+    for version in journal.versions() if has_tower(info) else ():
+        with contextlib.suppress(DamagedJournal):
+            return not journal.ledger_at(version).config.images.wanted
+    return False
 
 
 def recover(

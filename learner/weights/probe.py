@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from common.images.marks import MARK
+from common.images.message import PlacedImage
+from common.images.pictures import decode, probe_image
 from common.weights.format import Probe
 from learner.flow.roster import Roster
 from learner.policy.interface import TokenSequence
@@ -21,23 +24,39 @@ _TEXT = (
 )
 _RUINED = -50.0
 """Below this mean log-prob the weights are ruined, and a gap would say nothing about the sampler."""
+_LEAST_TEXT_TOKENS = 16
+
+
+def _with_image(info: ModelInfo, context_length: int) -> tuple[list[int], tuple[PlacedImage, ...]]:
+    """What comes before the text: in a run with images one of them, unless it leaves no room."""
+    if not (processor := info.images.processor):
+        return [], ()
+    image = probe_image()
+    context, images = processor.encode(
+        processor.without_template(MARK), [(image, decode(image).size)], info.tokenizer.encode
+    )
+    return (context, images) if len(context) + _LEAST_TEXT_TOKENS < context_length else ([], ())
 
 
 class Prober:
     def __init__(self, trainer: Trainer, info: ModelInfo, roster: Roster, context_length: int) -> None:
         self._trainer, self._roster, self._is_first = trainer, roster, True
-        self._token_ids = np.array(info.tokenizer.encode(_TEXT)[: context_length - 1], np.int32)
+        self._context, self._images = _with_image(info, context_length)
+        room = context_length - 1 - len(self._context)
+        self._token_ids = np.array(info.tokenizer.encode(_TEXT)[:room], np.int32)
 
     def measure(self) -> Probe | None:
         """The probe of the present weights."""
-        prompt, tokens = self._token_ids[:1], self._token_ids[1:]
+        prompt, tokens = np.array([*self._context, *self._token_ids[:1]], np.int32), self._token_ids[1:]
         if not len(tokens):
             return None
-        sequence = TokenSequence(prompt, tokens, np.ones(len(tokens), np.bool_), 1.0)
+        sequence = TokenSequence(prompt, tokens, np.ones(len(tokens), np.bool_), 1.0, images=self._images)
         (log_probs,) = self._trainer.score([sequence])
         self._trainer.policy.take_timings()  # This pass is no part of a step.
-        is_usable = log_probs.mean() > _RUINED
-        return Probe(token_ids=self._token_ids.tolist(), log_probs=log_probs.tolist()) if is_usable else None
+        if not log_probs.mean() > _RUINED:
+            return None
+        token_ids, logps = self._token_ids.tolist(), log_probs.tolist()
+        return Probe(token_ids=token_ids, log_probs=logps, context=self._context, images=self._images)
 
     def measure_if_wanted(self) -> Probe | None:
         """A probe if some generator still has to be compared with the learner. It costs a forward pass.

@@ -5,6 +5,7 @@ import contextlib
 import json
 import sys
 from collections import Counter
+from functools import partial
 from itertools import zip_longest
 from statistics import fmean, median_low
 from typing import Any
@@ -27,6 +28,7 @@ from learner.data.source import DataSource
 from learner.data.survey import Survey, question_key, survey
 from learner.data.training import TrainingData
 from learner.own_code.code import load_code
+from learner.policy.image_support import settled
 from learner.policy.memory_plan.choice import Layout
 from learner.policy.memory_plan.machine import read_machine
 from learner.policy.model_info import ModelInfo, load_model_info
@@ -67,6 +69,9 @@ def examine(config: Config, paid: bool = False) -> Report:
     of_episode = config.environment is not None
     surveys = [survey(source, of_episode) for source in data.sources]
     held_out = {name: read_held_out(config, info, name, doubts.append) for name in config.data.eval}
+    if (config := settled(config, info)).images.wanted:  # the data may have shown that the tower is needed
+        layout = Layout(config, info, layout.machine, None, optimizer.bytes_per_weight)
+        plan = report_plan(layout)
 
     examples = [prompt for found in surveys for prompt in found.examples]
     of_sets = [Target(p, name) for name, (some, _) in held_out.items() for p in some[:_HELD_OUT_EXAMPLES]]
@@ -93,6 +98,7 @@ def examine(config: Config, paid: bool = False) -> Report:
         "duplicates": sum(found.duplicates for found in surveys),
         "prompt_limit": limit,
         "prompt_tokens": _spread(lengths),
+        "images": _images(surveys) if config.images.wanted else None,
         "environment_tokens": max(added, default=0),
         "examples": [_example(prompt, info) for prompt in shown],
         "sources": [
@@ -119,11 +125,27 @@ def _spread(lengths: list[int]) -> dict[str, int]:
     return {"min": min(lengths), "median": median_low(lengths), "max": max(lengths)} if lengths else {}
 
 
+def _images(surveys: list[Survey]) -> Report:
+    tokens = [count for found in surveys for count in found.image_tokens]
+    return {
+        "count": len(tokens),
+        "rows": sum(found.with_images for found in surveys),
+        "tokens": _spread(tokens),
+    }
+
+
 def _example(prompt: Prompt, info: ModelInfo) -> Report:
     ids = prompt.token_ids.tolist()
+    decode = partial(info.tokenizer.decode, clean_up_tokenization_spaces=False)
+    text, start = "", 0
+    for image in prompt.images:
+        text, start = (
+            f"{text}{decode(ids[start : image.start])}[an image, {image.length:,} tokens]",
+            image.stop,
+        )
     return {
         "origin": prompt.origin,
-        "text": info.tokenizer.decode(ids, clean_up_tokenization_spaces=False),
+        "text": text + decode(ids[start:]),
         "token_ids": ids,
         "answer": prompt.answer,
         "reference": prompt.reference,

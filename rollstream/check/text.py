@@ -64,6 +64,12 @@ def _training(report: dict[str, Any]) -> list[str]:
             f"prompt tokens: {tokens['min']:,} to {tokens['max']:,}, median {tokens['median']:,}, "
             f"limit {report['prompt_limit']:,}"
         )
+        if (images := report["images"]) and images["count"]:
+            each = images["tokens"]
+            lines.append(
+                f"  {images['count']:,} images in {images['rows']:,} rows, of {each['min']:,} to "
+                f"{each['max']:,} tokens each, median {each['median']:,}"
+            )
         if added := report["environment_tokens"]:
             lines.append(f"  tools and the first observation add up to {added:,} in the rows tried")
         lines.append(

@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from common import errors as _errors
     from common import keys as _keys
     from common import submit as _submit
+    from common.images import sources as _sources
 else:
-    _errors, _keys, _submit = map(import_common, ("errors", "keys", "submit"))
+    _errors, _keys, _submit, _sources = map(import_common, ("errors", "keys", "submit", "images.sources"))
 
 
 def submit(
@@ -29,7 +30,7 @@ def submit(
     if isinstance(prompts, str | Mapping):
         raise _errors.InputError("submit takes a list of prompts; put a single one in a list.")
     rows = (
-        (f"prompt {number}", {"prompt": row} if isinstance(row, str) else dict(row))
+        (f"prompt {number}", {"prompt": row} if isinstance(row, str) else _sources.portable(dict(row)))
         for number, row in enumerate(prompts, 1)
     )
     url = redis_url or os.environ.get("REDIS_URL") or _keys.DEFAULT_REDIS_URL

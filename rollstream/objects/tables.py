@@ -12,6 +12,8 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from common.images.sources import as_data_url, is_image_file, is_picture
+
 from .saved import DIGEST_BYTES, Saved, Unsavable
 
 _BATCH_ROWS = 1000
@@ -103,6 +105,8 @@ def _plain(value: Any) -> Any:
     """As the same value in a table would be read."""
     if is_a(value, "pandas.api.typing", "NAType") or is_a(value, "pandas.api.typing", "NaTType"):
         return None
+    if is_picture(value) or is_image_file(value):
+        return as_data_url(value)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, date | time):

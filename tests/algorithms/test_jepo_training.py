@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from common.errors import InputError
+from common.messages import Prompt
 from learner.algorithms import make_algorithm as algorithm_of
 from learner.algorithms.jepo.chains import ChainBuilder
 from learner.policy.interface import SequenceOutput, TokenSequence
@@ -45,7 +46,7 @@ def fabricated(text, reference="12", context_length=None, tokenizer=TOKENIZER, *
         make_config(name="jepo", jepo=settings), ModelInfo(tokenizer, None, [EOS], context_length)
     )
     (chain,) = builder.chains(group_of([text], reference, tokenizer=tokenizer))
-    return chain, chain.sequence(np.zeros(1, np.int32), 0.7)
+    return chain, chain.sequence(Prompt(token_ids=[0], content=""), 0.7)
 
 
 def jepo_algorithm(rewards=None, context_length=None, settings=None, **jepo):

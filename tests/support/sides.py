@@ -21,11 +21,15 @@ CONTEXT = 128
 
 
 class Sides:
-    def __init__(self, model, folder, *, engine="transformers", dtype="float32", lora=None, **generator):
+    def __init__(
+        self, model, folder, *, engine="transformers", dtype="float32", lora=None, images=None, **generator
+    ):
+        context = 2 * CONTEXT if images else CONTEXT
         self.config = Config.model_validate(
             {
                 "model": {"name": str(model), "dtype": dtype, "lora": lora},
-                "data": {"train": "unused.jsonl", "max_prompt_tokens": CONTEXT // 2},
+                "data": {"train": "unused.jsonl", "max_prompt_tokens": context - CONTEXT // 2},
+                "images": images or {},
                 "sampling": {"max_new_tokens": CONTEXT // 2},
                 "rewards": [{"use": "math"}],
                 "generator": {"engine": engine, **generator},
@@ -40,7 +44,7 @@ class Sides:
             settings = Settings(
                 config=self.config,
                 dtype=dtype,
-                context_length=CONTEXT,
+                context_length=context,
                 stop_ids=[
                     *self.info.stop_ids,
                     *range(100, 108),

@@ -2,12 +2,16 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import torch
 
 from actors.engines.drafts import Draft
+from common.images.inputs import ImageTable
+from common.images.message import PlacedImage
+from common.images.vision import Vision
 from common.messages import Completion
 
 from .decoder import Decoder
@@ -20,6 +24,7 @@ class Request:
     prompt: list[int]
     temperature: float
     drafts: list[Draft]
+    images: Sequence[PlacedImage] = ()
     result: Future[list[Completion]] = field(default_factory=Future)
 
 
@@ -32,12 +37,19 @@ class Batch:
     Use it from one thread.
     """
 
-    def __init__(self, decoder: Decoder, random: torch.Generator, capacity: int, version: int) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        random: torch.Generator,
+        capacity: int,
+        version: int,
+        vision: Vision | None = None,
+    ) -> None:
         self.version = version
         self.waiting: deque[Request] = deque()
         self.finished = 0
         """Completions that have left the batch before the rest of their request. Any thread may read it."""
-        self._decoder = decoder
+        self._decoder, self._vision = decoder, vision
         self._random = random
         self._capacity = capacity
         self._rows: list[_Running] = []
@@ -68,22 +80,34 @@ class Batch:
     def _recompute(self) -> None:
         self._decoder.clear()
         self.cache_is_stale = False
-        if sequences := [request.prompt + draft.token_ids[:-1] for request, draft in self._rows]:
-            self._decoder.prefill([(ids, range(slot, slot + 1)) for slot, ids in enumerate(sequences)])
+        if rows := list(enumerate(self._rows)):
+            self._prefill(
+                [(request, draft.token_ids[:-1], range(at, at + 1)) for at, (request, draft) in rows]
+            )
+
+    def _prefill(self, sequences: list[tuple[Request, list[int], range]]) -> torch.Tensor:
+        """Each is a request's prompt and some tokens after it, and the slots that get them."""
+        if not (self._vision and any(request.images for request, _, _ in sequences)):
+            return self._decoder.prefill([(r.prompt + after, slots) for r, after, slots in sequences])
+        table = ImageTable(self._vision)
+        numbered = [
+            (table.number(r.prompt + after, r.images).tolist(), slots) for r, after, slots in sequences
+        ]
+        return self._decoder.prefill(numbered, table)
 
     def _admit(self) -> None:
         first = len(self._rows)
-        prompts: list[tuple[list[int], range]] = []
+        prompts: list[tuple[Request, list[int], range]] = []
         while self.waiting:
             request, slot = self.waiting[0], len(self._rows)
             if slot and slot + len(request.drafts) > self._capacity:
                 break
             if not self.waiting.popleft().result.cancelled():
                 self._rows += [(request, draft) for draft in request.drafts]
-                prompts.append((request.prompt, range(slot, len(self._rows))))
+                prompts.append((request, [], range(slot, len(self._rows))))
         if prompts:
-            owners = [index for index, (_, slots) in enumerate(prompts) for _ in slots]
-            self._extend(self._rows[first:], self._decoder.prefill(prompts)[owners])
+            owners = [index for index, (_, _, slots) in enumerate(prompts) for _ in slots]
+            self._extend(self._rows[first:], self._prefill(prompts)[owners])
 
     def _extend(self, rows: list[_Running], logits: torch.Tensor) -> None:
         logits = apply_options(logits, [Row(r.prompt, r.temperature, draft) for r, draft in rows])

@@ -4,7 +4,7 @@ import asyncio
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -19,6 +19,9 @@ from common.allocator import keep_freed_memory
 from common.attention_shape import cache_values
 from common.engine_memory import GPU_COMPLETIONS, state_bytes
 from common.errors import RunError
+from common.images.inputs import ImageTable
+from common.images.message import PlacedImage
+from common.images.vision import Vision
 from common.messages import Completion, TokenIds
 from common.sampling import PLAIN, SamplingOptions
 
@@ -48,10 +51,12 @@ class TransformersEngine:
         self.device = device.type
         try:
             self._model = load_model(start, device)
+            processor = start.load_processor()
         except Exception as error:
             raise RunError(f"the transformers engine cannot load the model: {error}") from error
         if device.type == "cpu":
             keep_freed_memory()
+        self._vision = Vision(self._model, processor, caches=True) if processor else None
         self._vocabulary = self._model.get_input_embeddings().weight.shape[0]
         self._linears = PackedLinears(self._model)
         self._decoder, self.path = choose_decoder(self._model, settings.context_length)
@@ -60,7 +65,7 @@ class TransformersEngine:
         fitting = int(_cache_budget(device) / max(each, 1))
         self.capacity = settings.config.generator.max_completions or min(max(fitting, 1), GPU_COMPLETIONS)
         random = torch.Generator(device).manual_seed(start.seed)
-        self._batch = Batch(self._decoder, random, self.capacity, start.version)
+        self._batch = Batch(self._decoder, random, self.capacity, start.version, self._vision)
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._watchdog = Watchdog("the transformers engine")
         self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
@@ -78,18 +83,25 @@ class TransformersEngine:
         temperature: float,
         options: SamplingOptions = PLAIN,
         begun: int = 0,
+        images: Sequence[PlacedImage] = (),
     ) -> list[Completion]:
         limit = token_limit(prompt, max_new_tokens, self._settings.context_length, self._vocabulary)
         drafts = [new_draft(self._start, prompt, limit, options, begun) for _ in range(n)]
-        request = Request([int(token) for token in prompt], temperature, drafts)
+        await self._prepare(prompt, images)
+        request = Request([int(token) for token in prompt], temperature, drafts, images)
         self._commands.put(lambda: self._batch.waiting.append(request))
         return await self._watchdog.wait(asyncio.wrap_future(request.result))
 
-    async def score(self, prompt: TokenIds, endings: list[TokenIds]) -> list[Completion]:
+    async def score(
+        self, prompt: TokenIds, endings: list[TokenIds], images: Sequence[PlacedImage] = ()
+    ) -> list[Completion]:
         check_endings(prompt, endings, self._settings.context_length, self._vocabulary)
         ids = [ending.tolist() for ending in endings]
+        await self._prepare(prompt, images)
+        table = ImageTable(self._vision) if self._vision else None
+        numbered = table.number(prompt, images) if table else prompt
         found, version = await self._between_tokens(
-            lambda: (self._decoder.score(prompt.tolist(), ids), self._batch.version)
+            lambda: (self._decoder.score(numbered.tolist(), ids, table), self._batch.version)
         )
         return [scored(ending, log_probs, version) for ending, log_probs in zip(endings, found, strict=True)]
 
@@ -105,6 +117,8 @@ class TransformersEngine:
             for tensor, value in weights:
                 tensor.copy_(value)
             self._linears.packed |= packed
+            if self._vision and self._settings.config.tower_may_change:
+                self._vision.forget()
             self._batch.version = version
             if self._settings.config.generator.recompute_cache:
                 self._batch.cache_is_stale = True
@@ -118,6 +132,13 @@ class TransformersEngine:
     async def close(self) -> None:
         self._commands.put(lambda: self._watchdog.fail("the engine is closed"))
         await asyncio.to_thread(self._thread.join, _CLOSE_S)  # a hung thread ends with the process
+
+    async def _prepare(self, prompt: TokenIds, images: Sequence[PlacedImage]) -> None:
+        """Decode the images outside the engine's thread, so that a bad one fails only its own request."""
+        if images:
+            if not self._vision:
+                raise ValueError("the prompt has images, but the model was loaded for text")
+            await asyncio.to_thread(self._vision.processor.check, prompt, images)
 
     async def _between_tokens(self, action: Callable[[], T]) -> T:
         """Run `action` in the engine's thread, between two decode steps."""

@@ -76,6 +76,8 @@ def _base(start: EngineStart) -> Any:
     where = code_options | {"local_files_only": not code_options["trust_remote_code"]}
     config = AutoConfig.from_pretrained(start.folder, **where)
     dtype = getattr(torch, settings.dtype)
-    model = loading.load_model(start.folder, config, dtype, strict=True, **where, **kernels)
+    model = loading.load_model(
+        start.folder, config, dtype, strict=True, images=settings.config.images.wanted, **where, **kernels
+    )
     loading.fix_rotary_frequencies(model, settings.config.longest_sequence)
     return model

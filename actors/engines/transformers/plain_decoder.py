@@ -11,13 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common.images.inputs import ImageInputs, ImageTable
+
 
 @dataclass(eq=False)
 class _SubBatch:
     """Sequences of one length that share a cache, a row each."""
 
     token_ids: Tensor
+    table: ImageTable | None
+    """The images that negative ids stand for."""
     cache: Any = None
+    shift: int = 0
+    """A new token's rotary position less its index."""
 
 
 class PlainDecoder:
@@ -33,10 +39,10 @@ class PlainDecoder:
         self._slots: dict[int, tuple[_SubBatch, int]] = {}
         """For each slot, its sub-batch and its row there."""
 
-    def prefill(self, sequences: list[tuple[list[int], range]]) -> Tensor:
+    def prefill(self, sequences: list[tuple[list[int], range]], table: ImageTable | None = None) -> Tensor:
         logits = []
         for token_ids, slots in sequences:
-            batch = _SubBatch(self._tensor([token_ids]))
+            batch = _SubBatch(self._tensor([token_ids]), table)
             logits.append(self._forward(batch, len(token_ids)))
             self._slots |= dict.fromkeys(slots, (batch, 0))
         return torch.cat(logits)
@@ -58,12 +64,15 @@ class PlainDecoder:
             self._slots |= {slot: (batch, row) for row, slot in enumerate(slots)}
         return torch.stack([logits[slot] for slot in range(len(token_ids))])
 
-    def score(self, prompt: list[int], endings: list[list[int]]) -> list[list[float]]:
+    def score(
+        self, prompt: list[int], endings: list[list[int]], table: ImageTable | None = None
+    ) -> list[list[float]]:
         scores = []
         for ending in endings:
             token_ids = self._tensor([prompt + ending[:-1]])
             options = self._accepted(logits_to_keep=len(ending))
-            logits = self._model(input_ids=token_ids, use_cache=False, **options).logits[0, -len(ending) :]
+            images = table.inputs(token_ids) if table else None
+            logits = self._call(token_ids, images, use_cache=False, **options).logits[0, -len(ending) :]
             scores.append(logits.float().log_softmax(-1).gather(1, self._tensor(ending)[:, None])[:, 0])
         return [each.tolist() for each in scores]
 
@@ -75,14 +84,21 @@ class PlainDecoder:
         rows, length = batch.token_ids.shape
         first = length - new_tokens if self._cached else 0
         positions = torch.arange(first, length, device=self._model.device).expand(rows, -1)
-        options = self._accepted(position_ids=positions, logits_to_keep=1)
+        images = batch.table.inputs(batch.token_ids) if batch.table and not first else None
+        batch.shift = images.shifts[0] if images else batch.shift
+        options = self._accepted(position_ids=positions + batch.shift, logits_to_keep=1)
         if self._cached:
             options[self._cache_name] = batch.cache
-        output = self._model(input_ids=batch.token_ids[:, first:], use_cache=self._cached, **options)
+        output = self._call(batch.token_ids[:, first:], images, use_cache=self._cached, **options)
         if self._cached:
             batch.cache = output[self._cache_name]
         logits: Tensor = output.logits[:, -1]
         return logits
+
+    def _call(self, token_ids: Tensor, images: ImageInputs | None, **options: Any) -> Any:
+        if images:
+            return images.call(self._model, own_masks=True, **options)
+        return self._model(input_ids=token_ids, **options)
 
     def _accepted(self, **options: Any) -> dict[str, Any]:
         return {name: value for name, value in options.items() if name in self._arguments}

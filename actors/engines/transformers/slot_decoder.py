@@ -3,6 +3,7 @@
 A token's keys and values are written once, at [slot, :, position]. Masks hide whatever else a slot holds.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from common.images.inputs import ImageInputs, ImageTable
 from common.models.layers import attention_windows
 
 from .prefix_tree import PrefixTree
@@ -83,11 +85,14 @@ class SlotDecoder:
 
     def clear(self) -> None:
         self._cache = _Slots()
+        self._shifts: dict[int, int] = {}
+        """For each slot, a new token's rotary position less its place in the cache. Images can lower it."""
 
-    def prefill(self, sequences: list[tuple[list[int], range]]) -> Tensor:
+    def prefill(self, sequences: list[tuple[list[int], range]], table: ImageTable | None = None) -> Tensor:
         """Compute each sequence once, into all of its slots. Returns the logits after each sequence.
 
         Sequences in one pass also share the tokens that they begin with, such as a system prompt.
+        `table` has the images that negative ids stand for.
         """
         self._reserve(max(slots.stop for _, slots in sequences), max(len(ids) for ids, _ in sequences))
         packs: list[tuple[PrefixTree, list[range]]] = []
@@ -97,7 +102,7 @@ class SlotDecoder:
             tree, slots_of_each = packs[-1]
             tree.add(ids)
             slots_of_each.append(slots)
-        return torch.cat([self._prefill_pack(*pack) for pack in packs])
+        return torch.cat([self._prefill_pack(*pack, table) for pack in packs])
 
     def decode(self, token_ids: list[int], positions: list[int]) -> Tensor:
         """Append a token to each of the first slots. Returns the logits after each."""
@@ -107,16 +112,22 @@ class SlotDecoder:
         self._cache.write = (slice(None), torch.arange(rows, device=self._device), at)
         self._cache.read = (rows, width)
         distance = at[:, None, None, None] - torch.arange(width, device=self._device)
+        if any(self._shifts.values()):
+            at = at + self._tensor([self._shifts[slot] for slot in range(rows)])
         return self._forward(self._tensor(token_ids)[:, None], at[:, None], self._masks(distance), 1)[:, 0]
 
-    def score(self, prompt: list[int], endings: list[list[int]]) -> list[list[float]]:
+    def score(
+        self, prompt: list[int], endings: list[list[int]], table: ImageTable | None = None
+    ) -> list[list[float]]:
         """The log-probs of each ending's tokens, from one pass over a tree of the endings' prefixes."""
         tree, last = PrefixTree(), len(prompt) - 1
         for ending in endings:
             tree.add(prompt + ending[:-1])
         token_ids, at = self._tensor(tree.token_ids), self._tensor(tree.positions)
         keep = len(token_ids) - last
-        logits = self._forward(token_ids[None], at[None], self._tree_masks(tree), keep, cached=False)[0]
+        images = table.inputs(token_ids[None], tree.paths) if table else None
+        masks = self._tree_masks(tree, images)
+        logits = self._forward(token_ids[None], at[None], masks, keep, images, cached=False)[0]
         log_probs = logits.float().log_softmax(-1)
         return [
             log_probs[self._tensor(path[last:]) - last, self._tensor(ending)].tolist()
@@ -125,10 +136,11 @@ class SlotDecoder:
 
     def move(self, source: int, target: int, length: int) -> None:
         """Put a slot's sequence, which has this length, in another slot."""
+        self._shifts[target] = self._shifts[source]
         for store in self._cache.stores.values():
             store[target, :, :length] = store[source, :, :length]
 
-    def _prefill_pack(self, tree: PrefixTree, slots_of_each: list[range]) -> Tensor:
+    def _prefill_pack(self, tree: PrefixTree, slots_of_each: list[range], table: ImageTable | None) -> Tensor:
         writes = [
             np.stack([path, np.full(len(path), slot), np.arange(len(path))])
             for path, slots in zip(map(np.array, tree.paths), slots_of_each, strict=True)
@@ -136,15 +148,27 @@ class SlotDecoder:
         ]
         tokens, slots, positions = self._tensor(np.concatenate(writes, axis=1))
         self._cache.write, self._cache.read = (tokens, slots, positions), None
-        # A sequence on its own takes the model's causal kernel.
-        masks = self._tree_masks(tree) if len(tree.paths) > 1 else None
         token_ids, at = self._tensor(tree.token_ids), self._tensor(tree.positions)
+        images = table.inputs(token_ids[None], tree.paths) if table else None
+        for index, own in enumerate(slots_of_each):
+            self._shifts |= dict.fromkeys(own, images.shifts[index] if images else 0)
+        # A sequence on its own takes the model's causal kernel.
+        is_causal = len(tree.paths) == 1 and not (images and images.vision.both_ways)
+        masks = None if is_causal else self._tree_masks(tree, images)
         ends = self._tensor([path[-1] for path in tree.paths])
-        return self._forward(token_ids[None], at[None], masks, ends)[0]
+        return self._forward(token_ids[None], at[None], masks, ends, images)[0]
 
-    def _forward(self, ids: Tensor, positions: Tensor, masks: Any, keep: Any, cached: bool = True) -> Tensor:
-        logits: Tensor = self._model(
-            input_ids=ids,
+    def _forward(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        masks: Any,
+        keep: Any,
+        images: ImageInputs | None = None,
+        cached: bool = True,
+    ) -> Tensor:
+        call = partial(images.call, self._model) if images else partial(self._model, input_ids=ids)
+        logits: Tensor = call(
             position_ids=positions,
             attention_mask=masks,
             past_key_values=self._cache if cached else None,
@@ -153,16 +177,19 @@ class SlotDecoder:
         ).logits
         return logits
 
-    def _tree_masks(self, tree: PrefixTree) -> Tensor | dict[str, Tensor]:
+    def _tree_masks(self, tree: PrefixTree, images: ImageInputs | None) -> Tensor | dict[str, Tensor]:
         at = self._tensor(tree.positions)
-        return self._masks(torch.where(self._tensor(tree.seen()) > 0, at[:, None] - at, -1)[None, None])
+        distance = torch.where(self._tensor(tree.seen()) > 0, at[:, None] - at, -1)[None, None]
+        return self._masks(distance, images)
 
-    def _masks(self, distance: Tensor) -> Tensor | dict[str, Tensor]:
+    def _masks(self, distance: Tensor, images: ImageInputs | None = None) -> Tensor | dict[str, Tensor]:
         """Additive masks, from how far each key lies behind each query."""
         dtype = self._model.dtype
         masks = {}
         for kind, window in self._windows.items():
             hidden = (distance < 0) | (distance >= (window or self._context_length))
+            for start, stop in images.runs if images and kind in images.vision.both_ways else ():
+                hidden[..., start:stop, start:stop].tril_()  # an image's tokens see its later ones too
             masks[kind] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
         return masks if len(masks) > 1 else masks.popitem()[1]
 

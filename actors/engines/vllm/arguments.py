@@ -3,6 +3,7 @@
 import hashlib
 import os
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from common.engine_memory import GPU_COMPLETIONS, state_bytes
 from ..interface import EngineStart
 from . import LOAD_FORMAT
 from .cache_size import CPU_BLOCK, cpu_cache_bytes, gpu_cache_bytes, most_completions
+from .images import image_arguments
 from .support import read_config
 
 _CPU_COMPLETIONS = 128
@@ -45,6 +47,7 @@ def read_card() -> Card:
 def engine_arguments(start: EngineStart, weights_file: Path, card: Card | None) -> dict[str, Any]:
     """Our defaults, overridden by the user's options, then the fixed ones. `card` is None on a CPU."""
     settings, generator = start.settings, start.settings.config.generator
+    images = settings.config.images
     capacity = generator.max_completions or (GPU_COMPLETIONS if card else _CPU_COMPLETIONS)
     arguments: dict[str, Any] = {
         "skip_tokenizer_init": True,
@@ -53,13 +56,15 @@ def engine_arguments(start: EngineStart, weights_file: Path, card: Card | None) 
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
         **(_gpu_defaults(start, card, capacity) if card else _cpu_defaults(start, capacity)),
+        **(image_arguments(images) if images.wanted else {}),
         **generator.vllm,
     }
     if card and not generator.max_completions and (cache := arguments.get("kv_cache_memory_bytes")):
         capacity = int(min(capacity, most_completions(start, cache)))
+    names = settings.files if images.wanted else ["config.json"]
     return {
         **arguments,
-        "model": str(start.folder if arguments.get("enforce_eager") else _stable_copy(start.folder)),
+        "model": str(start.folder if arguments.get("enforce_eager") else _stable_copy(start.folder, names)),
         "load_format": LOAD_FORMAT,
         "model_loader_extra_config": {"file": str(weights_file)},
         "dtype": settings.dtype,
@@ -96,12 +101,13 @@ def _gpu_defaults(start: EngineStart, card: Card, capacity: int) -> dict[str, An
     return defaults
 
 
-def _stable_copy(folder: Path) -> Path:
-    """The model's config and code, at a path that depends only on their contents.
+def _stable_copy(folder: Path, names: Iterable[str]) -> Path:
+    """These files of the model, and its code, at a path that depends only on their contents.
 
     vLLM keys its compile cache on the model's path, and a generator's own folder is new at each start.
     """
-    files = {path.name: path.read_bytes() for path in sorted([folder / "config.json", *folder.glob("*.py")])}
+    paths = sorted([*(folder / name for name in names), *folder.glob("*.py")])
+    files = {path.name: path.read_bytes() for path in paths}
     user_cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
     root = Path(os.environ.get("VLLM_CACHE_ROOT", user_cache / "vllm"), "rollstream").expanduser()
     copy = root / hashlib.sha256(repr(files).encode()).hexdigest()[:16]

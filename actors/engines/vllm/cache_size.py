@@ -11,6 +11,7 @@ from common.attention_shape import attention_layers, cache_values
 from common.engine_memory import state_bytes, working_bytes
 from common.errors import InputError
 from common.gpus import SHARE
+from common.images.tower_memory import tower_bytes
 from common.weights.format import WEIGHTS_FILE
 
 from ..interface import EngineStart
@@ -47,6 +48,8 @@ def gpu_cache_bytes(start: EngineStart, card_bytes: int, capacity: int, batched_
         + working_bytes(config.get_text_config(), width, capacity, batched_tokens)
     )
     context = start.settings.context_length
+    if start.settings.config.images.wanted:  # vLLM encodes as many tokens of images at once as it batches
+        others += max(batched_tokens, context) * sum(tower_bytes(config, width, trained=False))
     one_completion = sum(
         layer.cached * min(context, (layer.window or context) + batched_tokens)
         for layer in attention_layers(config)

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from array import array
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -13,6 +13,8 @@ import numpy as np
 
 from common.config.sampling import PENALTIES, TRUNCATION
 from common.errors import RunError
+from common.images.message import PlacedImage
+from common.images.processor import Processor
 from common.messages import Completion, TokenIds
 from common.sampling import PLAIN, SamplingOptions
 
@@ -21,6 +23,7 @@ from ..interface import Engine, EngineStart
 from ..stop_strings import StopStrings
 from ..watchdog import Watchdog
 from .arguments import engine_arguments, read_card
+from .images import ImagePrompt, check_images
 from .process import VllmProcess
 from .support import check_model, read_config
 from .weights import Adapter, MergedAdapter, Weights, choose_weights
@@ -30,6 +33,8 @@ T = TypeVar("T")
 
 async def start_engine(start: EngineStart) -> Engine:
     device = await asyncio.to_thread(lambda: check_model(read_config(start), start.settings.dtype))
+    if (images := start.settings.config.images).wanted:
+        check_images(read_config(start), images, device)
     weights = await asyncio.to_thread(choose_weights, start)
     if isinstance(weights, Adapter):
         try:
@@ -47,7 +52,7 @@ async def _start(start: EngineStart, device: str, weights: Weights) -> Engine:
         await asyncio.to_thread(process.launch)
         await weights.verify(process.llm)
         await process.llm.update_weight_version(str(start.version))
-        return VllmEngine(start, process, weights)
+        return VllmEngine(start, process, weights, await asyncio.to_thread(start.load_processor))
     except BaseException:
         process.end()
         raise
@@ -68,10 +73,12 @@ class _Stream:
 class VllmEngine:
     name = "vllm"
 
-    def __init__(self, start: EngineStart, process: VllmProcess, weights: Weights) -> None:
+    def __init__(
+        self, start: EngineStart, process: VllmProcess, weights: Weights, processor: Processor | None = None
+    ) -> None:
         self.device, self.capacity = process.device, process.arguments["max_num_seqs"]
         self._process, self._llm, self._weights = process, process.llm, weights
-        self._start, self._settings = start, start.settings
+        self._start, self._settings, self._processor = start, start.settings, processor
         self._vocabulary = self._llm.model_config.get_vocab_size()
         self._swaps = 0  # the cache's salt, since versions repeat after a learner's restart
         self._ids = itertools.count()
@@ -92,21 +99,24 @@ class VllmEngine:
         temperature: float,
         options: SamplingOptions = PLAIN,
         begun: int = 0,
+        images: Sequence[PlacedImage] = (),
     ) -> list[Completion]:
         limit = token_limit(prompt, max_new_tokens, self._settings.context_length, self._vocabulary)
         prompts = [[int(token) for token in prompt]] * n
         reported = min(options.reported, self._vocabulary)
         parameters = _parameters(limit, temperature, self._settings.stop_ids, options, logprobs=reported)
         drafts = partial(new_draft, self._start, prompt, limit, options, begun)
-        outputs = await self._outputs_of(prompts, parameters, drafts)
+        outputs = await self._outputs_of(prompts, parameters, drafts, images)
         return [draft.completion() for draft, _ in outputs]
 
-    async def score(self, prompt: TokenIds, endings: list[TokenIds]) -> list[Completion]:
+    async def score(
+        self, prompt: TokenIds, endings: list[TokenIds], images: Sequence[PlacedImage] = ()
+    ) -> list[Completion]:
         check_endings(prompt, endings, self._settings.context_length, self._vocabulary)
         # Each request samples one token too, which tells the version.
         prompts = [prompt.tolist() + ending.tolist() for ending in endings]
         outputs = await self._outputs_of(
-            prompts, _parameters(1, 1.0, [], prompt_logprobs=0), partial(Draft, [], 1)
+            prompts, _parameters(1, 1.0, [], prompt_logprobs=0), partial(Draft, [], 1), images
         )
         return [_scored(ending, *output) for ending, output in zip(endings, outputs, strict=True)]
 
@@ -133,25 +143,46 @@ class VllmEngine:
         await asyncio.to_thread(self._process.end)
 
     async def _outputs_of(
-        self, prompts: list[list[int]], parameters: Any, drafts: Callable[[], Draft]
+        self,
+        prompts: list[list[int]],
+        parameters: Any,
+        drafts: Callable[[], Draft],
+        images: Sequence[PlacedImage],
     ) -> list[tuple[Draft, Any]]:
         """For each prompt, what was sampled, and the prompt's log-probs if the parameters ask for them."""
         streams = [_Stream() for _ in prompts]
         self._streams.update(streams)
         try:
+            shown = await asyncio.to_thread(self._image_prompt, prompts[0], images) if images else None
             pairs = zip(streams, prompts, strict=True)
             return await self._watch(
-                [self._complete(stream, ids, parameters, drafts) for stream, ids in pairs]
+                [self._complete(stream, ids, shown, parameters, drafts) for stream, ids in pairs]
             )
         finally:
             self._streams.difference_update(streams)
             await self._abort(streams)
 
-    async def _complete(
-        self, stream: _Stream, prompt: list[int], parameters: Any, drafts: Callable[[], Draft]
-    ) -> tuple[Draft, Any]:
+    def _image_prompt(self, prompt: list[int], images: Sequence[PlacedImage]) -> ImagePrompt:
+        if not self._processor:
+            raise ValueError("the prompt has images, but the model was loaded for text")
+        return ImagePrompt(self._processor, self._llm.model_config, np.array(prompt, np.int32), images)
+
+    def _input(self, prompt: list[int], images: ImagePrompt | None) -> Any:
         from vllm.inputs.engine import tokens_input
 
+        salt = f"swap-{self._swaps}"
+        if images:
+            return images.engine_input(prompt, salt, self._swaps * self._settings.config.tower_may_change)
+        return tokens_input(prompt, cache_salt=salt)
+
+    async def _complete(
+        self,
+        stream: _Stream,
+        prompt: list[int],
+        images: ImagePrompt | None,
+        parameters: Any,
+        drafts: Callable[[], Draft],
+    ) -> tuple[Draft, Any]:
         while True:
             draft = drafts()
             async with self._swap_lock:
@@ -161,7 +192,7 @@ class VllmEngine:
                 stream.request_id, stream.start_again = str(next(self._ids)), False
                 outputs = await self._llm.add_request(
                     stream.request_id,
-                    tokens_input(prompt, cache_salt=f"swap-{self._swaps}"),
+                    self._input(prompt, images),
                     parameters.clone(),
                     lora_request=self._weights.lora_request,
                 )

@@ -12,6 +12,7 @@ from common.attention_shape import attention_layers
 from common.config import Config
 
 from ..interface import EngineStart, UnsupportedModel
+from .images import check_images, needs_torchvision
 from .installation import import_vllm
 
 Shapes = Mapping[str, Sequence[int]]
@@ -25,12 +26,15 @@ _MERGED_MODULES = {
     r"\.experts\b": "it adapts routed experts",
     r"\b(lm_head|embed_out|embed_tokens|wte)\b": "it trains the embedding or the output head",
     r"\bkv_b_proj\b": "vLLM folds kv_b_proj into its attention",
+    r"\b(visual|vision_\w+|embed_vision|connector|multi_modal_projector)\b": "it adapts the vision tower",
 }
 
 
 def planned_path(config: Config, model_config: Any, adapter: Shapes) -> tuple[str, str | None]:
     """How vLLM will run this model, and why it will merge the adapter, if it will."""
-    check_model(model_config, config.model.dtype)
+    device = check_model(model_config, config.model.dtype)
+    if config.images.wanted:
+        check_images(model_config, config.images, device)
     merged = reason_to_merge(model_config, adapter) if adapter else None
     if model_config.model_type == "gpt_oss" and (merged or not adapter):  # as its start would find out
         raise UnsupportedModel("vLLM cannot replace the experts of gpt-oss while it runs")
@@ -46,7 +50,7 @@ def read_config(start: EngineStart) -> Any:
 def check_model(model_config: Any, dtype: str) -> str:
     """Raises `UnsupportedModel` unless vLLM can run the model here. Returns the device type."""
     has_torchvision = importlib.util.find_spec("torchvision") is not None
-    if hasattr(model_config, "vision_config") and not has_torchvision:
+    if needs_torchvision(model_config):
         raise UnsupportedModel("vLLM needs torchvision for a model with a vision tower, even to sample text")
     if not (device := import_vllm()):
         raise UnsupportedModel("this build of vLLM finds no device (for a CPU, run `make vllm-cpu`)")

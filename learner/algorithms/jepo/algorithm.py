@@ -95,7 +95,7 @@ class JEPO(GRPO):
         """For each group: its chains, and by index the log-probs of those that are in the bound."""
         found: list[tuple[list[Chain], dict[int, Tensor]]] = [(self._builder.chains(s), {}) for s in groups]
         sequences = {
-            (g, i): chain.sequence(task.prompt.token_ids, task.temperature or 1.0, answer_only=answer_only)
+            (g, i): chain.sequence(task.prompt, task.temperature or 1.0, answer_only=answer_only)
             for g, task in enumerate(scored.group.task for scored in groups)
             for i, chain in enumerate(found[g][0])
             if chain.answer
@@ -140,7 +140,7 @@ class JEPO(GRPO):
             if length := int(chain.mask.sum()):
                 # The chains' terms are a mean over the group and the supervised term a sum, hence n.
                 weight = settings.supervised_weight * len(chains) * float(shares[i])
-                whole = chain.sequence(task.prompt.token_ids, task.temperature)
+                whole = chain.sequence(task.prompt, task.temperature)
                 arrays[i]["advantages"] = (advantages + formats if by_token else advantages)[i].expand(length)
                 arrays[i]["format_advantages"] = formats[i].expand(length)
                 fields = vars(replace(whole if weight else whole.without_appended(), arrays=arrays[i]))

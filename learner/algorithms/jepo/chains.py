@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from common.config import Config
 from common.errors import InputError, RunError
-from common.messages import Scored, TokenIds
+from common.messages import Prompt, Scored
 from common.sampling import KEPT_IDS
 from common.segments import Segment
 from learner.policy.interface import TokenSequence
@@ -35,7 +35,7 @@ class Chain:
     def mask(self) -> NDArray[np.bool_]:
         return self.segment.arrays["loss_mask"][: self.length]
 
-    def sequence(self, prompt: TokenIds, temperature: float, *, answer_only: bool = False) -> TokenSequence:
+    def sequence(self, prompt: Prompt, temperature: float, *, answer_only: bool = False) -> TokenSequence:
         added = np.array([*self.marker, *self.answer], np.int32)
         mask = np.concatenate([self.mask, np.ones(len(added), bool)])
         if answer_only:
@@ -43,7 +43,9 @@ class Chain:
         tokens = np.concatenate([self.segment.token_ids[: self.length], added])
         # Only the chain is renormalised. The reference was not sampled, and may be any tokens.
         kept = self.segment.arrays[KEPT_IDS][: self.length] if KEPT_IDS in self.segment.arrays else None
-        return TokenSequence(prompt, tokens, mask, temperature, appended=len(added), kept=kept)
+        return TokenSequence(
+            prompt.token_ids, tokens, mask, temperature, appended=len(added), kept=kept, images=prompt.images
+        )
 
 
 class ChainBuilder:

@@ -12,6 +12,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from common.config.fields import suggestion
+from common.config.saved import saved_file
 from common.errors import InputError
 
 from .blocks import Store
@@ -66,6 +67,9 @@ def open_table(
         parts = [_open_file(f, str(f.absolute().relative_to(root)), store, expected) for f in files]
     except OSError as error:
         raise InputError(f"cannot read {error.filename or place}: {error.strerror}") from None
+    for file, part in zip(files, parts, strict=True):
+        if not saved_file(str(file)):  # a program's table lies in the run folder, away from its images
+            part.folder = file.parent
     return parts[0] if len(parts) == 1 else Joined(place.name, parts)
 
 

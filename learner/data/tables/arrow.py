@@ -12,8 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from common.errors import InputError
+from common.images.sources import OVERSIZED
 
 from .blocks import BlockTable, Store
+from .names import IMAGE_NAMES, fold
 from .table import MAX_ROW_BYTES, BrokenRow, DatasetRow, too_large
 
 _BATCH_BYTES = 2**18
@@ -27,6 +29,15 @@ def plain_row(one_row: Any, origin: str) -> DatasetRow:
         return {field.name: _plain(values[field.name], field.type) for field in one_row.schema}
     except (ValueError, OverflowError, pa.ArrowException) as error:
         raise BrokenRow(f"{origin}: a value cannot be read: {error!s:.200}") from None
+
+
+def without_images(one_row: Any) -> Any:
+    """For a row that is too large. If its images make it so, it is then skipped as any with a large image."""
+    for index, field in enumerate(one_row.schema):
+        is_image = fold(field.name) in IMAGE_NAMES or "bytes: binary" in str(field.type)
+        if is_image and one_row.column(index).null_count == 0:
+            one_row = one_row.set_column(index, field.name, pa.array([OVERSIZED]))
+    return one_row
 
 
 def _plain(value: Any, kind: Any) -> Any:
@@ -85,7 +96,7 @@ class Parquet(BlockTable):
         if batch.nbytes > 4 * _BATCH_BYTES and len(batch) > 1:
             self._add_batch(batch[: len(batch) // 2])
             self._add_batch(batch[len(batch) // 2 :])
-        elif batch.nbytes > MAX_ROW_BYTES:
+        elif batch.nbytes > MAX_ROW_BYTES and (batch := without_images(batch)).nbytes > MAX_ROW_BYTES:
             raise too_large(f"{self.name}:row {len(self) + 1}")
         else:
             sink = pa.BufferOutputStream()

@@ -32,7 +32,7 @@ class Dataset(Table):
         except Exception as error:  # it raises many kinds, from the network to a missing subset
             cause = " ".join(str(error).split())[:300]
             raise InputError(f"{unknown}the dataset '{path}' cannot be loaded: {cause}") from None
-        self.name = Path(path).name if saved else path
+        self.name, self.folder = (Path(path).name, Path(path)) if saved else (path, Path())
         if isinstance(found, dict):
             split = next((split for split in splits if split in found), None)
             if split is None:
@@ -58,10 +58,10 @@ class Dataset(Table):
         return len(self._rows)
 
     def __getitem__(self, index: int) -> tuple[str, DatasetRow]:
-        from .arrow import plain_row  # imports pyarrow, which text files do not need
+        from .arrow import plain_row, without_images  # imports pyarrow, which text files do not need
 
         origin, row = f"{self.name}:row {index + 1}", self._rows[index]
-        if row.nbytes > MAX_ROW_BYTES:
+        if row.nbytes > MAX_ROW_BYTES and (row := without_images(row)).nbytes > MAX_ROW_BYTES:
             raise too_large(origin)
         return origin, plain_row(row, origin)
 

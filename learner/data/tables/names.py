@@ -15,6 +15,7 @@ ANSWER_NAMES = (
     ("solution",),
     ("answers", "target", "label", "reference", "output", "response"),
 )
+IMAGE_NAMES = ("images", "image")
 HEADER_NAMES = frozenset(
     (*PROMPT_NAMES[0], *PROMPT_NAMES[1], *ANSWER_NAMES[1], "solution", "completion", "text", "label")
 )

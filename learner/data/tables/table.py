@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 from common.errors import InputError
@@ -31,6 +32,12 @@ class Table(ABC):
     """Bytes of data. None where rows are made on demand."""
     commit: str | None = None
     """The commit that was read, for a dataset on the hub."""
+    folder = Path()
+    """Where its file lies. For a table without one, the working folder."""
+
+    def folder_of(self, index: int) -> Path:
+        """Where the relative paths of this row's images start."""
+        return self.folder
 
     def checksum(self) -> int | None:
         """Hash of all rows, for a table whose fingerprint covers only some. It may take long."""
@@ -58,6 +65,9 @@ class Joined(Table):
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    def folder_of(self, index: int) -> Path:
+        return self._parts[bisect_right(self._starts, index) - 1].folder
 
     def __getitem__(self, index: int) -> tuple[str, DatasetRow]:
         part = bisect_right(self._starts, index) - 1

@@ -9,6 +9,8 @@ from common.attention_shape import attention_layers
 from common.config import Config
 from common.engine_memory import state_bytes
 from common.errors import first_line
+from common.images.tower_memory import tower_bytes
+from common.models.loading import trains_tower
 from learner.policy.model_info import ModelInfo
 
 from ..loading import skeleton
@@ -22,7 +24,9 @@ log = structlog.get_logger()
 class Footprint:
     """Counts are of parameters, unless they say otherwise. Measuring them spoils the skeleton `model`."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, sharded: bool, mode: ForwardMode | None) -> None:
+    def __init__(
+        self, model: Any, dtype: torch.dtype, sharded: bool, mode: ForwardMode | None, images: bool = False
+    ) -> None:
         for weight in model.parameters():  # They get the types that they have during a pass.
             weight.data = weight.data.to(torch.float32 if weight.requires_grad and not sharded else dtype)
         self.text_config, layers = model.config.get_text_config(), Network(model).layers
@@ -44,6 +48,10 @@ class Footprint:
         self.attention = attention_layers(self.text_config)
         self.state = state_bytes(self.text_config)
         """Bytes that one sequence keeps in the recurrent layers."""
+        self.tower = (
+            tower_bytes(model.config, self.size, trained=trains_tower(model)) if images else (0.0, 0.0)
+        )
+        """For each token of an image: bytes while it is encoded, and bytes that are kept for the pass."""
         self.trace = _guess(model, layers, dtype)
         if not model.is_remote_code():  # It might put a fake tensor in a cache that the real model reads.
             try:
@@ -62,10 +70,11 @@ def footprint(
     if mode and (expected := footprint(config, info, dtype, sharded=sharded)).mode == mode:
         return expected
     model = config.model.model_dump_json(exclude={"name"})
-    key = (model, info.config.to_json_string(), dtype, sharded, mode)
+    images = info.images.processor is not None, config.images.train_tower
+    key = (model, info.config.to_json_string(), dtype, sharded, mode, images)
     if key not in _measured:
         with torch.random.fork_rng(devices=[]):
-            _measured[key] = Footprint(skeleton(config, info), dtype, sharded, mode)
+            _measured[key] = Footprint(skeleton(config, info), dtype, sharded, mode, images[0])
     return _measured[key]
 
 

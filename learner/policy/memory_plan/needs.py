@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from common.config import Config
 from common.engine_memory import GPU_COMPLETIONS, working_bytes
+from common.images.processor import PIXEL_CACHE_BYTES
+from common.images.vision import FEATURE_CACHE_BYTES
 from learner.flow.ledger import Ledger
 
 from ..head import CHUNK
@@ -64,8 +66,9 @@ class Needs:
             "optimiser": self.optimizer_bytes * model.trained / shards,
             "reference": reference if self.config.algorithm.needs_reference_model and not lora else 0,
             "activations": self._activations(budget, checkpointing),
+            "images": self._images(budget),
             "runtime": _CUDA if self.machine.cards else _PROCESS,
-            HOST_COPY: size * (model.frozen + model.trained),
+            HOST_COPY: size * (model.frozen + model.trained) + self._image_caches,
         }
         return _whole(parts)
 
@@ -78,8 +81,9 @@ class Needs:
         parts = {
             "weights": weights / self.width,
             "KV cache": completions * (model.size * values + model.state) / self.width,
+            "images": self.prompt * sum(model.tower),
             "runtime": self._engine_runtime() if self.machine.cards else _PROCESS,
-            HOST_COPY: weights,
+            HOST_COPY: weights + self._image_caches,
         }
         return _whole(parts)
 
@@ -123,6 +127,15 @@ class Needs:
         cast = head * size if size < 4 else 0
         in_head = self._logits(tokens) + head * (4 + size) + cast
         return max(kept + max(in_head, working + 4 * head), 4 * (head + self.model.embedding))
+
+    def _images(self, budget: int) -> float:
+        """As if prompts were all image. The tower takes one image at a time."""
+        working, kept = self.model.tower
+        return self.prompt * working + max(min(budget, self._step_tokens()), self.length) * kept
+
+    @property
+    def _image_caches(self) -> int:
+        return PIXEL_CACHE_BYTES + FEATURE_CACHE_BYTES if any(self.model.tower) else 0
 
     def _step_tokens(self) -> float:
         """The most that a step has for one pass."""

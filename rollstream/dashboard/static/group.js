@@ -1,6 +1,7 @@
 // A group: its prompt, and its completions side by side.
 
 import { episodeView } from "./episodes.js";
+import { imagesView } from "./images.js";
 import { centre, el, figure, plural, whole } from "./page.js";
 
 export const tone = (advantage) => (advantage > 1e-9 ? "good" : advantage < -1e-9 ? "bad" : "muted");
@@ -31,6 +32,7 @@ export function groupView(group, searched) {
   return el("div",
     el("div.card.prompt",
       group.prompt.map(({ role, content }) => message(role, content)),
+      group.images && el("div.message", el("h3", "images"), imagesView(group.images)),
       group.answer != null && message("answer", group.answer),
       group.reference != null && group.reference !== group.answer && message("reference", group.reference)),
     el("p.muted.caption",
