@@ -80,6 +80,7 @@ class Generator:
         )
 
     async def run(self) -> None:
+        await self._load_world_model()
         await self._compare()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._follow_weights())
@@ -106,6 +107,7 @@ class Generator:
             if await self._catch_up():
                 assert self._weights.version is not None
                 with self._lineage.swapping_to(self._weights.rewinds):
+                    await self._load_world_model()
                     member.totals["paused_s"] += await self._engine.swap(self._weights.version)
                 member.totals["swaps"] += 1
                 for name, amount in self._weights.take_metrics().items():
@@ -117,6 +119,10 @@ class Generator:
                 await self._wake()
                 await self._compare()
         await self._interrupt()
+
+    async def _load_world_model(self) -> None:
+        if self._episodes:
+            await self._episodes.load_weights()
 
     async def _catch_up(self) -> bool:
         catching_up = asyncio.get_running_loop().run_in_executor(None, self._weights.catch_up)

@@ -116,6 +116,17 @@ class Turn(Message):
     tool_calls: int = 0
     tool_failures: int = 0
     decision: Decision | None = None
+    valid_actions: list[str] = Field(default_factory=list)
+    """With a world model: the texts among which `reply` was chosen, in the order of the decision's lists."""
+    seconds: dict[str, FiniteFloat] = Field(default_factory=dict)
+    """With a world model: the generator's time for choosing, by its parts."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        valid, decision = self.valid_actions, self.decision
+        if valid and (self.reply not in valid or (decision and len(decision.visits) != len(valid))):
+            raise ValueError("the valid actions lack the reply, or are not those of the decision")
+        return self
 
 
 Ending = Literal["done", "turn_limit", "token_limit", "time_limit", "failed"]

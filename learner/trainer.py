@@ -25,6 +25,7 @@ from learner.policy.policy import Policy
 from learner.policy.schedule import learning_rate
 from learner.storage.files import new_folder
 from learner.storage.model_card import ModelCard
+from learner.world_model.trainer import Critique, WorldModelTrainer
 
 log = structlog.get_logger()
 
@@ -40,6 +41,8 @@ class StepResult(NamedTuple):
     """Optimiser updates that changed the weights."""
     skipped_updates: int
     """Those left out because the gradient was not finite."""
+    warming_up: bool = False
+    """Whether the step was meant to train only the world model."""
 
     @property
     def outcome(self) -> dict[str, float]:
@@ -48,17 +51,25 @@ class StepResult(NamedTuple):
 
 
 def train_step(
-    algorithm: Algorithm, policy: Trainable, batch: Sequence[Scored], version: int, rate: float
+    algorithm: Algorithm,
+    policy: Trainable,
+    batch: Sequence[Scored],
+    version: int,
+    rate: float,
+    critique: Critique | None = None,
 ) -> StepResult:
     """Train on a batch of scored groups. The result depends on nothing else, so a replay is exact."""
     settings = algorithm.settings
 
     # 1. Rewards become advantages, and completions become sequences.
     groups = [TrainingGroup(scored, staleness=version - scored.group.oldest_version) for scored in batch]
+    for group, advantages in zip(groups, critique.advantages if critique else (), strict=False):
+        group.turn_advantages = advantages
     algorithm.prepare(groups)
+    warming_up = bool(critique and critique.warming_up)
 
     # 2. Each optimiser update gets a minibatch. The later ones need log-probs from before the weights move.
-    count = min(settings.updates_per_step, len(groups))
+    count = 0 if warming_up else min(settings.updates_per_step, len(groups))
     minibatches = [groups[len(groups) * i // count : len(groups) * (i + 1) // count] for i in range(count)]
     later = [sequence for minibatch in minibatches[1:] for group in minibatch for sequence in group.sequences]
     _add_logps(policy, later, "proximal_logps")
@@ -88,12 +99,11 @@ def train_step(
         metrics["grad_norm"] = fmean(norms)
     if staleness := [group.staleness for group in groups]:
         metrics |= {"sample/staleness_mean": fmean(staleness), "sample/staleness_max": max(staleness)}
-    if not updates:
+    if not (updates or warming_up):
         cause = "every completion is masked" if batch else "the batch is empty"
         log.warning("nothing is being trained on", cause=cause, version=version)
-    return StepResult(
-        finite(metrics), [group.advantages for group in groups], len(norms), len(updates) - len(norms)
-    )
+    advantages = [group.advantages for group in groups]
+    return StepResult(finite(metrics), advantages, len(norms), len(updates) - len(norms), warming_up)
 
 
 def _add_logps(policy: Trainable, sequences: list[TokenSequence], name: str, reference: bool = False) -> None:
@@ -124,6 +134,8 @@ class Trainer:
         self.algorithm = make_algorithm(config, info, self.code)
         self.policy = Policy(config, info, self.code)
         self._compare_code()
+        has_world_model = config.algorithm.needs.world_model and self.policy.rank == 0
+        self.world_model = WorldModelTrainer(config, info) if has_world_model else None
 
     def follow(self) -> None:
         """The main loop of every rank but 0: repeat the calls that rank 0 broadcasts."""
@@ -143,6 +155,8 @@ class Trainer:
         self._compare_code()
         self.algorithm = make_algorithm(config, self._info, self.code)
         self.policy.configure(config, self.code)
+        if self.world_model:
+            self.world_model.configure(config)
 
     def _compare_code(self) -> None:
         if self.policy.broadcast(self.code.digest) != self.code.digest:
@@ -153,17 +167,24 @@ class Trainer:
 
     def train(self, batch: Sequence[Scored], version: int) -> StepResult:
         rate = learning_rate(self._config.learner, version + 1, self._config.planned_steps(self._rows))
-        return self._train(batch, version, rate)
+        critique, metrics = self.world_model.step(batch, version) if self.world_model else (None, {})
+        result = self._train(batch, version, rate, critique)
+        result.metrics.update(finite(metrics))
+        return result
 
     @_on_every_rank
-    def _train(self, batch: Sequence[Scored], version: int, rate: float) -> StepResult:
-        result = train_step(self.algorithm, self.policy, batch, version, rate)
+    def _train(
+        self, batch: Sequence[Scored], version: int, rate: float, critique: Critique | None
+    ) -> StepResult:
+        result = train_step(self.algorithm, self.policy, batch, version, rate, critique)
         result.metrics["learning_rate"] = rate
         return result
 
     @_on_every_rank
     def score_held_out(self, groups: Sequence[Scored]) -> HeldOutScores:
-        return self.algorithm.score_held_out(self.policy, groups)
+        scores = self.algorithm.score_held_out(self.policy, groups)
+        scores.metrics.update(self.world_model.score_held_out(groups) if self.world_model else {})
+        return scores
 
     @_on_every_rank
     def score(self, sequences: Sequence[TokenSequence]) -> list[Tensor]:
@@ -179,15 +200,20 @@ class Trainer:
 
     def models(self, *, frozen: bool = False) -> dict[str, Iterable[tuple[str, Tensor]]]:
         """What a version holds: the tensors of each model, by its name."""
-        return {POLICY: self.sampler_tensors(frozen=frozen)}
+        others = self.world_model.models(frozen=frozen) if self.world_model else {}
+        return {POLICY: self.sampler_tensors(frozen=frozen), **others}
 
     @_on_every_rank
     def save_state(self, folder: Path) -> None:
         self.policy.save_state(folder)
+        if self.world_model:
+            self.world_model.save_state(folder)
 
     @_on_every_rank
     def load_state(self, folder: Path) -> None:
         self.policy.load_state(folder)
+        if self.world_model:
+            self.world_model.load_state(folder)
 
     def save_model(self, card: ModelCard, folder: Path, adapter_folder: Path | None = None) -> None:
         """With LoRA, `folder` gets the merged model. The adapter goes inside it unless it has its own."""
@@ -195,6 +221,8 @@ class Trainer:
             model = stack.enter_context(new_folder(folder))
             adapter = stack.enter_context(new_folder(adapter_folder)) if adapter_folder else model / "adapter"
             self._save_model(model, adapter)
+            if self.world_model:
+                self.world_model.save_model(model)
             card.write(model)
             if self.policy.adapter_config:
                 card.write(adapter, is_adapter=True)

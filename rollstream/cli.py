@@ -184,6 +184,21 @@ def evaluate(
 
 
 @app.command()
+def play(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    model: Annotated[Path | None, typer.Option(help="A saved model. Default: that of run.dir.")] = None,
+    search: Annotated[bool, typer.Option(help="Search, or take the model's likeliest action.")] = True,
+    episodes: Annotated[int, typer.Option(min=1, help="How many to play.")] = 1,
+) -> None:
+    """Show a model that was trained with a tree search playing its environment."""
+    settings = _config(config, overrides)
+    from rollstream.play import play
+
+    play(settings, model, search, episodes)
+
+
+@app.command()
 def export(checkpoint: Path, folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Write a loadable model from a checkpoint."""
     from learner.storage.export import export

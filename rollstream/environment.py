@@ -14,7 +14,8 @@ class Environment(ABC):
 
     - `close()` is called when the episode is over.
     - `valid_actions()` gives the texts that `step` accepts now. A tree search needs it.
-    - `clone()` gives a copy whose steps leave this one as it is. A tree search needs it too.
+    - `clone()` gives a copy whose steps leave this one as it is. A tree search needs it too, unless it
+      has a world model.
     """
 
     @abstractmethod

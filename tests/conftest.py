@@ -69,6 +69,14 @@ def redis_server(tmp_path_factory):
     server.kill()
 
 
+@pytest.fixture
+def openenv_url():
+    from tests.support.openenv import openenv_server
+
+    with openenv_server() as url:
+        yield url
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     from tests.support.models import make_tiny_model

@@ -14,6 +14,7 @@ from common.messages import Completion, Group, Settings, Task, TokenIds
 
 from ..engines.interface import Engine
 from ..scoring.text import TextCodec
+from ..world_model.searcher import Searcher
 from .chat import Chat
 from .conversation import Conversation
 from .planner import Planner
@@ -33,13 +34,13 @@ async def open_episodes(settings: Settings, folder: Path) -> AsyncIterator["Epis
         await pool.start()
         options = settings.config.model.code_options
         tokenizer = await asyncio.to_thread(AutoTokenizer.from_pretrained, folder, **options)
-        yield Episodes(settings, pool, tokenizer)
+        yield Episodes(settings, pool, tokenizer, folder)
     finally:
         await pool.close()
 
 
 class Episodes:
-    def __init__(self, settings: Settings, pool: ProcessPool, tokenizer: Any) -> None:
+    def __init__(self, settings: Settings, pool: ProcessPool, tokenizer: Any, folder: Path) -> None:
         assert settings.config.environment
         self._config, self._settings, self._pool = settings.config, settings.config.environment, pool
         self._prompt_limit = settings.context_length - settings.config.longest_completion
@@ -50,13 +51,20 @@ class Episodes:
         self._totals: dict[str, float] = defaultdict(float)
         self._running: set[asyncio.Task[Completion]] = set()
         self._interrupted = False
+        search, turns = self._config.algorithm.needs.search, self._settings.max_turns
+        self._searcher = Searcher(search, turns, folder) if search and search.world_model else None
+
+    async def load_weights(self) -> None:
+        """Take the world model, if the run has one, from the folder."""
+        if self._searcher:
+            await asyncio.to_thread(self._searcher.load)
 
     def use(self, engine: Engine, totals: dict[str, float]) -> int:
         """Set the engine and the worker's counters. Returns how many episodes should run at once."""
         self._totals = totals
         search = self._config.algorithm.needs.search
         self._agent: Planner | Conversation = (
-            Planner(search, self._config.sampling.temperature, engine, self._chat)
+            Planner(search, self._config.sampling.temperature, engine, self._chat, self._searcher)
             if search
             else Conversation(engine, self._chat, self._codec, self._calls)
         )

@@ -22,9 +22,17 @@ class OpenEnv:
     _session: ClientConnection | None = None
 
     def __init__(
-        self, url: str, action_field: str | None = None, observation_field: str | None = None
+        self,
+        url: str,
+        action_field: str | None = None,
+        observation_field: str | None = None,
+        valid_actions: list[Any] | str | None = None,
     ) -> None:
-        """Without `action_field`, a reply is the whole action in JSON. The same goes for observations."""
+        """Without `action_field`, a reply is the whole action in JSON. The same goes for observations.
+
+        `valid_actions`, for a tree search, is a fixed list or the field of the observation that has one.
+        """
+        self._valid_actions, self._observation = valid_actions, dict[str, Any]()
         self._url = re.sub(r"^http", "ws", url).rstrip("/").removesuffix("/ws") + "/ws"
         self._action_field, self._observation_field = action_field, observation_field
 
@@ -46,6 +54,16 @@ class OpenEnv:
             return f"Error: {error}", 0.0, False
         return self._text(result), result.get("reward") or 0.0, result.get("done", False)
 
+    def valid_actions(self) -> list[str]:
+        given = self._valid_actions
+        actions = self._observation.get(given) if isinstance(given, str) else given
+        if not isinstance(actions, list):
+            raise InputError(
+                "a tree search needs environment.args.valid_actions: a list, or a field of the observation "
+                f"that holds one. It is {given!r}, and the observation has {', '.join(self._observation)}"
+            )
+        return [each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in actions]
+
     def close(self) -> None:
         """Waits for the server to hang up, by when it has room for the next session."""
         if self._session:
@@ -60,6 +78,7 @@ class OpenEnv:
         answer = json.loads(self._session.recv())
         result: dict[str, Any] = answer["data"]
         if answer["type"] != "error":
+            self._observation = result["observation"]
             return result
         if result.get("code") == "VALIDATION_ERROR":
             faults = [

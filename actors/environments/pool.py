@@ -85,7 +85,8 @@ class ProcessPool:
     def __init__(self, config: Config) -> None:
         assert config.environment
         self._settings = config.environment
-        searched = ["valid_actions", "clone"] if config.algorithm.needs.search else []
+        needs = config.algorithm.needs
+        searched = ["valid_actions", *([] if needs.world_model else ["clone"])] if needs.search else []
         self._spec = self._settings.model_dump(include={"use", "args", "tools", "folder"})
         self._spec["methods"] = ["reset", "step", *searched]
         self._parent: Process | None = None

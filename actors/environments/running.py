@@ -33,6 +33,11 @@ class RunningEpisode:
     def room(self) -> int:
         return self.task.max_new_tokens - self.tokens.length
 
+    @property
+    def first_observation(self) -> str:
+        """As the learner will get it."""
+        return shorten(self.observation, _KEPT_CHARACTERS)
+
     def check_length(self, prompt: TokenIds) -> TokenIds:
         if len(prompt) > self.prompt_limit:
             raise EpisodeFailed(
@@ -74,7 +79,7 @@ class RunningEpisode:
     def completion(self, ending: Ending, error: str = "") -> Completion:
         failed = ending == "failed"
         episode = Episode(
-            observation=shorten(self.observation, _KEPT_CHARACTERS),
+            observation=self.first_observation,
             turns=[turn.model_copy(update={"decision": None}) if failed else turn for turn in self.turns],
             ending=ending,
             error=error,

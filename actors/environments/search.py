@@ -1,4 +1,4 @@
-"""Monte Carlo tree search with the model's prior at the root, and a uniform one below (arXiv:2605.12289)."""
+"""Tree search in clones, with the model's prior at the root and a uniform one below (arXiv:2605.12289)."""
 
 import math
 import random

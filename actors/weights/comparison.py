@@ -33,6 +33,9 @@ class Comparison:
         """Raise `InputError` if the engine, which must hold these weights, is too far from their probe."""
         if weights.probe is None or weights.digest in self._agreed or not self.is_wanted:
             return
+        world_model = self._settings.config.algorithm.needs.world_model
+        if self._agreed and world_model and weights.version <= world_model.warmup_steps:
+            return  # the language model has not changed yet, so this would say nothing about a swap
         # A resumed learner may allow longer texts than this generator, which is about to rejoin.
         context, images = weights.probe.context, weights.probe.images
         if (room := self._settings.context_length - 1 - len(context)) < 2:

@@ -136,7 +136,8 @@ class AlgorithmConfig(Section):
     correction: CorrectionConfig = CorrectionConfig()
     """The correction for completions that older weights sampled."""
     kl_weight: float | None = Field(None, ge=0)
-    """Weight of the KL penalty to the starting model. Default: 0, or 0.001 for JEPO."""
+    """Weight of the KL penalty to the starting model. Default: 0, or 0.001 for JEPO, or 0.01 for PriorZero
+    with a world model."""
     kl_estimator: Literal["weighted_k3", "k3", "k2"] = "weighted_k3"
     """How the KL penalty is estimated from the sampled tokens."""
     entropy_weight: float = Field(0.0, ge=0)
@@ -233,7 +234,7 @@ class AlgorithmConfig(Section):
         return {
             "clip_low": low,
             "clip_high": high,
-            "kl_weight": 1e-3 if self.name == "jepo" else 0.0,
+            "kl_weight": 1e-3 if self.name == "jepo" else 0.01 if self.needs.world_model else 0.0,
             "aggregation": self.model_copy(update={"aggregation": "auto"}).aggregation_mode,
         }
 

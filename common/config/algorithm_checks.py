@@ -29,6 +29,7 @@ def check_algorithm(
     if algorithm.name == "priorzero":
         shared = ["name", "max_staleness", "adaptive_staleness", "max_mismatch_kl", "priorzero"]
         shared += ["loss"] * (algorithm.loss == "ppo")  # as in the settings of older runs
+        shared += ["kl_weight"] * bool(algorithm.needs.world_model)
         others = [key for key in AlgorithmConfig.model_fields if key not in shared]
         refuse_changes(algorithm, others, "PriorZero has its own losses, under algorithm.priorzero")
     else:

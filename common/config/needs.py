@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from .fields import Function, Section
+from .world_model import WorldModelConfig
 
 ActionChoice = Literal["prior", "search", "uniform_search", "random"]
 """How an action is chosen: by the model alone, by a search with its prior or a uniform one, or at random."""
@@ -31,6 +32,8 @@ class TreeSearch(Section):
     """Random actions by which the search values a new leaf."""
     discount: float = Field(0.9, gt=0, le=1)
     """The factor on a reward for each turn that it lies ahead, in the search and in the returns."""
+    world_model: WorldModelConfig | None = None
+    """Search in a model that is learned during the run, and not in clones. `{}` turns it on."""
 
 
 @dataclass(frozen=True)
@@ -47,3 +50,8 @@ class Needs:
     """If set, the generators choose actions by a tree search, and write no replies."""
     baselines: tuple[ActionChoice, ...] = ()
     """More ways to choose actions, which the evaluations before and after training report as well."""
+
+    @property
+    def world_model(self) -> WorldModelConfig | None:
+        """If set, the learner trains one for the search, and every evaluation reports the baselines."""
+        return self.search.world_model if self.search else None

@@ -35,6 +35,8 @@ class TrainingGroup:
     """Metrics of this group. Each is averaged over the step."""
     own_metrics: Values = field(default_factory=dict)
     """Those of the user's advantage function."""
+    turn_advantages: list[list[float]] | None = None
+    """The world model's, if the run has one: for each completion, one per turn."""
 
     @property
     def step(self) -> int:

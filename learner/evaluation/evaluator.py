@@ -86,16 +86,22 @@ class Evaluator:
 
     def _evaluate_now(self, label: str) -> None:
         evaluation = self._state.evaluation or self._begin()
+        if not self._config.algorithm.needs.world_model:
+            self._add_baselines(evaluation)
+        self._wait()
+        self._finish(label)
+
+    def _add_baselines(self, evaluation: Evaluation) -> None:
         with self._state.changed:
             for choice in self._config.algorithm.needs.baselines:
                 evaluation.add(choice)
-        self._wait()
-        self._finish(label)
 
     def _begin(self) -> Evaluation:
         state = self._state
         with state.changed:
             state.evaluation = evaluation = Evaluation(self._config, self._prompts, state.ledger.version)
+            if self._config.algorithm.needs.world_model:  # only a search shows what that has learned
+                self._add_baselines(evaluation)
             state.changed.notify_all()
         log.info("evaluating", step=evaluation.step, prompts=sum(map(len, self._prompts.values())))
         return evaluation

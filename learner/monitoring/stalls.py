@@ -80,6 +80,8 @@ class Stalls:
         """Why this step has taught nothing. Empty if it has, or if there was nothing left to teach."""
         self._steps += 1
         self._note_rewards(metrics)
+        if result.warming_up:
+            return ""
         if not result.updates:
             return (
                 "the gradient was not finite" if result.skipped_updates else "no token was left to train on"

@@ -10,6 +10,7 @@ from common.errors import InputError
 # These decide the weights' shape or which prompt comes when. A file may move: its content is checked.
 _FIXED = re.compile(
     r"model\.(?!chat_template)|run\.(seed|branch_from)|images\.(processor|train_tower)|algorithm\.name"
+    r"|algorithm\.\w+\.world_model\.(encoder|width|layers|heads)"
     r"|data\.(?!eval|epochs|curriculum|submitted|max_submitted|max_prompt_tokens|train\.\d+\.path)"
 )
 

@@ -10,6 +10,7 @@ from learner.storage.checkpoints import step_of, verify_given
 from learner.storage.hub_commits import read_commits
 from learner.storage.model_card import ModelCard
 from learner.trainer import Trainer
+from learner.world_model.trainer import WorldModelTrainer
 
 
 def export(checkpoint: Path, folder: Path) -> None:
@@ -20,8 +21,12 @@ def export(checkpoint: Path, folder: Path) -> None:
     learner = trained.learner.model_copy(update={"optimizer": ADAMW, "optimizer_args": {}})
     config = trained.model_copy(update={"algorithm": AlgorithmConfig(), "learner": learner})
     card = ModelCard(trained, step_of(checkpoint))
-    trainer = Trainer(config, load_model_info(config.model, read_commits(checkpoint.resolve().parent.parent)))
+    info = load_model_info(config.model, read_commits(checkpoint.resolve().parent.parent))
+    trainer = Trainer(config, info)
     trainer.policy.load_state(checkpoint, weights_only=True)
+    if trained.algorithm.needs.world_model:
+        trainer.world_model = WorldModelTrainer(trained, info)
+        trainer.world_model.load_state(checkpoint)
     try:
         if folder.exists():  # it may be the working folder or a mount point, so it is filled, not replaced
             trainer.save_model(card, inner := folder / ".model")

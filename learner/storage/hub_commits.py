@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from transformers.utils.hub import cached_file
 
@@ -20,11 +21,18 @@ def commits_of(model: ModelConfig, known: dict[str, str] | None = None) -> dict[
         wanted.append((model.lora.adapter, None, ADAPTER_CONFIG, {}))
     commits = dict(known or {})
     for name, revision, file, options in wanted:
-        if not Path(name).is_dir() and _key(name, revision) not in commits:
-            # The hub's cache keeps each file under snapshots/<commit>/.
-            parts = Path(str(cached_file(name, file, revision=revision, **options))).parts[::-1]
-            commits[_key(name, revision)] = parts[parts.index("snapshots") - 1]
+        add_commit(commits, name, revision, file, **options)
     return commits
+
+
+def add_commit(
+    commits: dict[str, str], name: str, revision: str | None = None, file: str = "config.json", **options: Any
+) -> None:
+    """Add the model's current commit, if it is on the hub and has none yet."""
+    if not Path(name).is_dir() and _key(name, revision) not in commits:
+        # The hub's cache keeps each file under snapshots/<commit>/.
+        parts = Path(str(cached_file(name, file, revision=revision, **options))).parts[::-1]
+        commits[_key(name, revision)] = parts[parts.index("snapshots") - 1]
 
 
 def recorded_commits(config: Config) -> dict[str, str]:

@@ -34,6 +34,7 @@ from learner.policy.memory_plan.machine import read_machine
 from learner.policy.model_info import ModelInfo, load_model_info
 from learner.policy.optimizer.choice import choose_optimizer
 from learner.storage.hub_commits import recorded_commits
+from learner.world_model.files import load_encoder
 from rollstream.check.attacks import Attack, Target
 from rollstream.check.memory import estimate_memory, report_plan
 from rollstream.check.paths import planned_paths
@@ -58,6 +59,8 @@ def examine(config: Config, paid: bool = False) -> Report:
     info = load_model_info(config.model, recorded_commits(config))
     code, ranks = load_code(config), config.learner.devices
     make_algorithm(config, info, code)  # refuses settings that do not suit the tokenizer
+    if world_model := config.algorithm.needs.world_model:
+        load_encoder(world_model.encoder, info.commits)
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     optimizer = choose_optimizer(config, code, info, device, ranks)
     layout = Layout(

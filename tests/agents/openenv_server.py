@@ -14,6 +14,7 @@ class Add(Action):
 class Total(Observation):
     text: str
     total: int
+    amounts: list[int]
 
 
 class Counter(Environment):
@@ -21,14 +22,15 @@ class Counter(Environment):
 
     def reset(self, seed=None, episode_id=None, goal=5):
         self.total, self.goal = 0, goal
-        return Total(text=f"reach {goal}, seed {seed}", total=0)
+        return Total(text=f"reach {goal}, seed {seed}", total=0, amounts=[1, 2])
 
     def step(self, action, timeout_s=None):
         if action.amount < 0:
             raise ValueError("the counter broke")
         self.total += action.amount
         won = self.total == self.goal
-        return Total(text=f"at {self.total}", total=self.total, reward=1.0 if won else None, done=won)
+        shown = {"text": f"at {self.total}", "total": self.total, "amounts": [1, 2, 3]}
+        return Total(**shown, reward=1.0 if won else None, done=won)
 
     @property
     def state(self):

@@ -3,11 +3,8 @@
 import asyncio
 import importlib.util
 import json
-import socket
-import subprocess
 from pathlib import Path
 
-import httpx
 import pytest
 
 from actors.environments.pool import EpisodeFailed
@@ -58,26 +55,6 @@ def test_textworld(tmp_path, long_model):
     assert game.step(solution)[1:] == (1, True)
 
 
-@pytest.fixture
-def openenv_url():
-    python = EXAMPLES.parent / ".tools/openenv/bin/python"
-    if not python.exists():
-        pytest.skip("OpenEnv is not installed: run `make integrations`")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        script, url = (
-            Path(__file__).with_name("openenv_server.py"),
-            f"http://127.0.0.1:{listener.getsockname()[1]}",
-        )
-        command = [python, script, str(listener.fileno())]
-        server = subprocess.Popen(command, pass_fds=[listener.fileno()])
-    try:
-        httpx.get(f"{url}/health", trust_env=False, timeout=300).raise_for_status()
-        yield url
-    finally:
-        server.kill()
-        server.wait()
-
-
 def test_openenv(tmp_path, long_model, openenv_url, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
 
@@ -96,7 +73,10 @@ def test_openenv(tmp_path, long_model, openenv_url, monkeypatch):
 
     ((episode,),) = served(["five", '{"amount": 5}'], {})
     seen = [turn.observation for turn in episode.turns]
-    assert seen == ["Error: reply with one JSON object.", '{"text": "at 5", "total": 5}']
+    assert seen == [
+        "Error: reply with one JSON object.",
+        '{"text": "at 5", "total": 5, "amounts": [1, 2, 3]}',
+    ]
     with pytest.raises(EpisodeFailed, match="the counter broke"):
         served(["-1"], {}, **fields)
 

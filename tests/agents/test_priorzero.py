@@ -11,7 +11,8 @@ from actors.environments.search import Search, prior_of, selection_scores
 from common.config import Config, build_config
 from common.errors import InputError
 from common.messages import Completion, Decision, Episode, Group, Scored, Scores, Turn
-from learner.algorithms.priorzero.algorithm import PriorZero, return_losses, returns_to_go, visit_loss
+from learner.algorithms.priorzero.algorithm import PriorZero, return_losses, visit_loss
+from learner.algorithms.turn_rewards import returns_to_go
 from learner.policy.interface import SequenceOutput
 from learner.policy.model_info import load_model_info
 from learner.policy.policy import Policy

@@ -4,7 +4,7 @@ import string
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 BOS, EOS = 0, 1
 CHAT_TEMPLATE = (
@@ -58,6 +58,17 @@ def make_tiny_model(folder, family="llama", *, chat=True, alphabet=None, seed=0,
     settings = {**FAMILIES.get(family, _SHAPE), **ids, "tie_word_embeddings": True, **config}
     torch.manual_seed(seed)
     AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def make_tiny_encoder(folder, seed=0):
+    """A random BERT, which reads 64 bytes at a time."""
+    tokenizer = tiny_tokenizer(chat=False)
+    shape = {"hidden_size": 48, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("bert", vocab_size=len(tokenizer), max_position_embeddings=64, **shape)
+    torch.manual_seed(seed)
+    AutoModel.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 

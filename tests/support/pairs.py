@@ -219,7 +219,7 @@ def check_model(pipeline, run):
     assert before.get_input_embeddings().weight.equal(after.get_input_embeddings().weight) == run.lora
     for name in ("adapter_model.safetensors", "tokenizer.json", "README.md"):
         assert (pipeline.run_dir / "adapter" / name).exists() == run.lora
-    assert len({file.stat().st_mode for file in (pipeline.run_dir / "model").iterdir()}) == 1
+    assert len({file.stat().st_mode for file in (pipeline.run_dir / "model").rglob("*.*")}) == 1
 
 
 def check_evaluation(pipeline, run):

@@ -80,6 +80,8 @@ SEAMS = {
     "generator.complete_group": "actors.generator:Generator._complete",
     "generator.play_episode": "actors.environments.episodes:Episodes._episode",
     "planner.init": "actors.environments.planner:Planner.__init__",
+    "searcher.load": "actors.world_model.searcher:Searcher.load",
+    "searcher.search_all": "actors.world_model.searcher:Searcher.search_all",
     "generator.compare_log_probs": "actors.weights.comparison:Comparison.make",
     "engine.load_model": "actors.engines.transformers.model:_base",
     "engine.read_weights": "actors.engines.transformers.model:read_weights",

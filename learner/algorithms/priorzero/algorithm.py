@@ -1,11 +1,12 @@
 """PriorZero's update (arXiv:2605.12289): imitate the search, and favour actions that led to high returns.
 
-The generators run the search, in `actors/environments/search.py`. At each turn, s of shape [actions] is the
-mean log-prob of each valid action's tokens, a is the action taken, and A is the turn's standardised return:
+The generators run the search, from `actors/environments/planner.py`. At each turn, s of shape [actions] is
+the mean log-prob of each valid action's tokens, a is the action taken, and A is the standardised return:
 
     supervised loss   −s_a, or with `target: visits`, the cross-entropy of softmax(s / T) against the visits
     return loss       −A·s_a, or with `clip`, PPO's loss for the ratio exp(s_a − the sampler's s_a)
 
+With a world model, A is the standardised advantage that it gives the turn, and a KL penalty is added.
 The search chose a, so no importance weight applies, and the return loss is a biased policy gradient.
 """
 
@@ -17,22 +18,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.config.environment import REWARD
-from common.config.priorzero import PriorZeroConfig
+from common.config import Config
 from common.messages import Completion, Decision, Turn
 from learner.policy.interface import TokenSequence, Trainable
 
 from ..base import Algorithm, TrainingGroup, Update
+from ..kl import k3
 from ..metrics import mismatch_metrics
 from ..statistics import standardised
 from ..tokens import bounded_exp
-
-
-def returns_to_go(rewards: Sequence[float], discount: float) -> list[float]:
-    returns = [0.0]
-    for reward in reversed(rewards):
-        returns.append(reward + discount * returns[-1])
-    return returns[:0:-1]
+from ..turn_rewards import returns_to_go, turn_rewards
 
 
 def visit_loss(scores: Tensor, shares: Tensor, temperature: float) -> Tensor:
@@ -50,7 +45,7 @@ def return_losses(scores: Tensor, sampler: Tensor, advantages: Tensor, clip: flo
 
 @dataclass(frozen=True, kw_only=True)
 class Action(TokenSequence):
-    """One valid action of a turn. Only the one that was taken has `arrays`."""
+    """One valid action of a turn. Only the one that was taken has the array `sampler_logps`."""
 
     decision: Decision
     advantage: float
@@ -67,29 +62,32 @@ def _scores(logps: Sequence[Tensor]) -> Tensor:
 class TurnObjective:
     """Computes a micro-batch's part of both losses. Each is a mean over all turns of the step."""
 
-    def __init__(
-        self, policy: Trainable, actions: Sequence[Action], settings: PriorZeroConfig, temperature: float
-    ) -> None:
-        self._actions, self._settings, self._temperature = actions, settings, temperature
-        self._of_visits = settings.target == "visits"
-        self._taken = {index: action for index, action in enumerate(actions) if action.arrays}
+    def __init__(self, policy: Trainable, actions: Sequence[Action], config: Config) -> None:
+        self._actions, self._settings = actions, config.algorithm.priorzero
+        self._temperature, self._kl_weight = config.sampling.temperature, config.algorithm.kl_coefficient
+        self._of_visits = self._settings.target == "visits"
+        self._taken = {i: action for i, action in enumerate(actions) if "sampler_logps" in action.arrays}
         # A softmax joins actions that may fall into different micro-batches. So a first pass finds the
         # supervised loss's slope in each score, and the micro-batches apply it: the same gradient.
         scores = _scores(policy.score(actions)) if self._of_visits else torch.zeros(len(actions))
         (self._slopes,) = torch.autograd.grad(self._supervised(scores.requires_grad_()), scores)
 
     def __call__(self, indexes: list[int], logps: Tensor, entropy: Tensor) -> Tensor:
-        scores = _scores(logps.split([len(self._actions[index].tokens) for index in indexes]))
+        by_action = logps.split([len(self._actions[index].tokens) for index in indexes])
+        scores = _scores(by_action)
         supervised = (self._slopes[indexes].to(scores.dtype).to(scores.device) * scores).sum()
-        return self._weighted(supervised, self._of_returns(indexes, scores))
+        loss = self._weighted(supervised, self._of_returns(indexes, scores))
+        return loss + self._kl_weight * self._kl(indexes, by_action) if self._kl_weight else loss
 
     def metrics(self, logps: list[Tensor]) -> dict[str, float]:
         scores, decisions = _scores(logps).double(), [action.decision for action in self._taken.values()]
         supervised, of_returns = self._supervised(scores), self._of_returns(range(len(scores)), scores)
         drift = torch.cat([logps[i] - action.arrays["sampler_logps"] for i, action in self._taken.items()])
         priors = [torch.tensor(decision.prior, dtype=torch.float64) for decision in decisions]
+        kl = {"kl": float(self._kl(range(len(logps)), logps))} if self._kl_weight else {}
         return mismatch_metrics(drift.double()) | {
-            "loss": float(self._weighted(supervised, of_returns)),
+            **kl,
+            "loss": float(self._weighted(supervised, of_returns)) + self._kl_weight * kl.get("kl", 0),
             "batch/samples_per_step": len(decisions),
             "batch/trained_tokens_per_step": sum(map(len, logps)),
             "priorzero/supervised_loss": float(supervised),
@@ -114,17 +112,25 @@ class TurnObjective:
         taken = {place: self._taken[index] for place, index in enumerate(indexes) if index in self._taken}
         sampler = scores.new_tensor([float(each.arrays["sampler_logps"].mean()) for each in taken.values()])
         advantages = scores.new_tensor([action.advantage for action in taken.values()])
-        losses = return_losses(scores[list(taken)], sampler, advantages, self._settings.clip)
+        losses = return_losses(scores[list(taken)], sampler, advantages, self._settings.ratio_clip)
         return losses.sum() / len(self._taken)
+
+    def _kl(self, indexes: Sequence[int], logps: Sequence[Tensor]) -> Tensor:
+        """To the starting model, as a mean over the tokens of each action that was taken."""
+        total = logps[0].new_zeros(())
+        for index, own in zip(indexes, logps, strict=True):
+            if index in self._taken:
+                total = total + k3(own - self._taken[index].arrays["reference_logps"].to(own.device)).mean()
+        return total / len(self._taken)
 
 
 class PriorZero(Algorithm):
     def prepare(self, groups: Sequence[TrainingGroup]) -> None:
         episodes = [
-            (group, completion, self._returns(completion, float(total)))
+            (group, completion, own)
             for group in groups
-            for completion, total in zip(
-                group.scored.group.completions, self.rewards(group.scored).total, strict=True
+            for completion, own in zip(
+                group.scored.group.completions, group.turn_advantages or self._returns(group), strict=True
             )
         ]
         returns = torch.tensor([value for _, _, own in episodes for value in own], dtype=torch.float64)
@@ -147,7 +153,7 @@ class PriorZero(Algorithm):
                         )
 
     def objective(self, policy: Trainable, sequences: Sequence[Action]) -> TurnObjective:
-        return TurnObjective(policy, sequences, self.settings.priorzero, self.config.sampling.temperature)
+        return TurnObjective(policy, sequences, self.config)
 
     def step_metrics(self, groups: Sequence[TrainingGroup], updates: Sequence[Update]) -> dict[str, float]:
         metrics = {"batch/samples_per_step": 0.0}
@@ -155,16 +161,10 @@ class PriorZero(Algorithm):
             metrics |= update.objective.metrics([output.logps for output in update.outputs])
         return metrics
 
-    def _returns(self, completion: Completion, total: float) -> list[float]:
-        """Each turn has the environment's reward. The rest of the episode's total comes with the last."""
-        own = next(reward for reward in self.config.rewards if reward.use == REWARD)
-        rewards = [
-            own.weight
-            * (sum(w * t.parts.get(part, 0) for part, w in own.parts.items()) if own.parts else t.reward)
-            for t in _turns(completion)
-        ]
-        rewards = [*rewards[:-1], total - sum(rewards[:-1])] if rewards else []
-        return returns_to_go(rewards, self.settings.priorzero.discount)
+    def _returns(self, group: TrainingGroup) -> list[list[float]]:
+        pairs = zip(group.scored.group.completions, self.rewards(group.scored).total.tolist(), strict=True)
+        rewards = (turn_rewards(_turns(completion), total, self.config) for completion, total in pairs)
+        return [returns_to_go(own, self.settings.priorzero.discount) for own in rewards]
 
 
 def _turns(completion: Completion) -> list[Turn]:

@@ -1,0 +1,1 @@
+"""A generator's search in the learned world model. Start at `searcher.py`."""

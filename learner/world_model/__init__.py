@@ -1,0 +1,1 @@
+"""Training the world model beside the language model. Start at `trainer.py`."""
