@@ -48,7 +48,7 @@ def figure(path: Path, *titles: str, columns: int | None = None) -> Iterator[lis
     panels = list(picture.subplots(rows, columns, squeeze=False).flat)
     yield panels
     for panel, title in zip(panels, titles, strict=True):
-        panel.set(title=title, xlabel="step")
+        panel.set(title=title, xlabel=panel.get_xlabel() or "step")
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
         panel.legend(fontsize="small", frameon=False, ncols=1 + (len(panel.lines) > 4))
