@@ -155,7 +155,7 @@ class Trainer:
         self._compare_code()
         self.algorithm = make_algorithm(config, self._info, self.code)
         self.policy.configure(config, self.code)
-        if self.world_model:
+        if self.world_model and config.algorithm.needs.world_model:  # or else the resume will be refused
             self.world_model.configure(config)
 
     def _compare_code(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import AsyncIterator
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean
@@ -25,40 +26,25 @@ from learner.policy.model_info import ModelInfo, load_model_info
 
 
 def play(config: Config, model: Path | None, search: bool, count: int) -> None:
-    needs, folder = config.algorithm.needs, (model or Path(config.run.dir, "model")).resolve()
-    if not needs.search:
-        raise InputError(f"{config.algorithm.name} has no tree search to play with. Use `rollstream eval`.")
-    if not folder.is_dir():
-        raise InputError(f"There is no model in {folder}. Train one first, or name its folder with --model.")
-    has_world_model = all(model_file(folder, name).is_file() for name in (NETWORK, ENCODER))
-    if search and needs.world_model and not has_world_model:
-        raise InputError(f"{folder} has no world model to search in. Name another, or add --no-search.")
-    saved = {"name": str(folder), "revision": None, "lora": None}  # any adapter is merged in
-    engine = {"engine": "transformers"}  # it starts in seconds
-    config = config.model_copy(
-        update={
-            "model": config.model.model_copy(update=saved),
-            "generator": config.generator.model_copy(update=engine),
-        }
-    )
+    async def show() -> None:
+        returns = []
+        async for prompt, episode in episodes_played(config, model, search, count):
+            returns.append(sum(turn.reward for turn in episode.turns))
+            title = f"Episode {len(returns)} ({prompt.origin})"
+            print(printable(_transcript(title, episode, returns[-1])), flush=True)
+        print(f"Mean return: {fmean(returns):.3f}")
+
+    asyncio.run(show())
+
+
+async def episodes_played(
+    config: Config, model: Path | None, search: bool, count: int
+) -> AsyncIterator[tuple[Prompt, Episode]]:
+    """One after the other."""
+    folder = (model or Path(config.run.dir, "model")).resolve()
+    config = _with_saved_model(config, folder, search)
     info = load_model_info(config.model)
-    returns = asyncio.run(_play(config, info, _prompts(config, info, count), search))
-    print(f"Mean return: {fmean(returns):.3f}")
-
-
-def _prompts(config: Config, info: ModelInfo, count: int) -> list[Prompt]:
-    """The held-out rows, or else those of training. They repeat if there are too few."""
-    if config.data.eval:
-        prompts = [prompt for name in config.data.eval for prompt in read_held_out(config, info, name)[0]]
-    else:
-        prompts = list(islice(iter(TrainingData(config, info).next, None), count))
-    if not prompts:
-        raise InputError("There is no row to play: set data.eval or data.train.")
-    return list(islice(cycle(prompts), count))
-
-
-async def _play(config: Config, info: ModelInfo, prompts: list[Prompt], search: bool) -> list[float]:
-    folder, returns = Path(config.model.name), []
+    prompts = _prompts(config, info, count)
     settings = Settings(
         config=config,
         dtype="bfloat16" if config.model.dtype == "bfloat16" else "float32",
@@ -76,17 +62,45 @@ async def _play(config: Config, info: ModelInfo, prompts: list[Prompt], search: 
         engine = await start_engine(EngineStart(settings, folder, 0, config.run.seed))
         try:
             episodes.use(engine, defaultdict(float))
-            for number, prompt in enumerate(prompts, 1):
+            for prompt in prompts:
                 (completion,) = await episodes.play(Group(task=_task(config, prompt, search)))
                 assert completion.episode
-                returns.append(sum(turn.reward for turn in completion.episode.turns))
-                title = f"Episode {number} ({prompt.origin})"
-                print(printable(_transcript(title, completion.episode, returns[-1])), flush=True)
+                yield prompt, completion.episode
         except EpisodeFailed as error:
             raise RunError(f"The environment fails on {prompt.origin}:\n{error}") from None
         finally:
             await engine.close()
-    return returns
+
+
+def _with_saved_model(config: Config, folder: Path, search: bool) -> Config:
+    needs = config.algorithm.needs
+    if not needs.search:
+        raise InputError(f"{config.algorithm.name} has no tree search to play with. Use `rollstream eval`.")
+    if not folder.is_dir():
+        raise InputError(f"There is no model in {folder}. Train one first, or name its folder with --model.")
+    has_world_model = all(model_file(folder, name).is_file() for name in (NETWORK, ENCODER))
+    if search and needs.world_model and not has_world_model:
+        raise InputError(f"{folder} has no world model to search in. Name another, or add --no-search.")
+    saved = {"name": str(folder), "revision": None, "lora": None}  # any adapter is merged in
+    model = config.model.model_copy(update=saved)
+    generator = config.generator.model_copy(update={"engine": "transformers"})  # it starts in seconds
+    return config.model_copy(update={"model": model, "generator": generator})
+
+
+def _prompts(config: Config, info: ModelInfo, count: int) -> list[Prompt]:
+    """The held-out rows, or else those of training. A row that comes again is played with another seed."""
+    if config.data.eval:
+        rows = [prompt for name in config.data.eval for prompt in read_held_out(config, info, name)[0]]
+    else:
+        rows = list(islice(iter(TrainingData(config, info).next, None), count))
+    if not rows:
+        raise InputError("There is no row to play: set data.eval or data.train.")
+    prompts, seen = [], set()
+    for number, row in enumerate(islice(cycle(rows), count)):
+        again = {"columns": {"seed": number} | row.columns} if row.origin in seen else {}
+        prompts.append(row.model_copy(update=again))
+        seen.add(row.origin)
+    return prompts
 
 
 def _task(config: Config, prompt: Prompt, search: bool) -> Task:

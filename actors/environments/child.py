@@ -102,7 +102,10 @@ def _load_class(spec: dict[str, Any]) -> Any:
         raise InputError(f"environment.args do not fit {use}: {error}") from None
     for method in spec["methods"] if inspect.isclass(make) else ():
         if not hasattr(make, method) or method in getattr(make, "__abstractmethods__", ()):
-            raise InputError(f"{use} has no method '{method}'; this run needs {', '.join(spec['methods'])}")
+            needs = ", ".join(spec["methods"]) + ". A search with a `world_model` needs no clone" * (
+                method == "clone"
+            )
+            raise InputError(f"{use} has no method '{method}'; this run needs {needs}")
     return make
 
 

@@ -27,7 +27,7 @@ _PASS_TOKENS = 2048
 
 class Encoder:
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self._model, self._tokenizer = model.float().eval().requires_grad_(False), tokenizer
+        self._model, self._tokenizer = model.eval().requires_grad_(False), tokenizer
         positions = getattr(model.config, "max_position_embeddings", _PIECE_TOKENS)
         self._piece_tokens = min(_PIECE_TOKENS, tokenizer.model_max_length, positions)
         self.size = len(self.embed(["a room"])["a room"])
@@ -41,7 +41,7 @@ class Encoder:
         try:
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(0)  # for weights that the file lacks, such as an unused pooler's
-                model = AutoModel.from_pretrained(name, **where)
+                model = AutoModel.from_pretrained(name, dtype=torch.float32, **where)
             return cls(model, AutoTokenizer.from_pretrained(name, **where))
         except Exception as error:  # a model that is no text encoder may fail in any way
             raise InputError(
