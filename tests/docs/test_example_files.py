@@ -10,6 +10,7 @@ import pytest
 from common.config import load_config
 from tests.docs.pages import ROOT
 from tests.support.data_files import write_rows
+from tests.support.images import make_vision_model
 from tests.support.models import make_tiny_model
 
 EXAMPLES = ROOT / "examples"
@@ -56,6 +57,14 @@ def with_games(file, folder):
     return file, [f"environment.use={folder}/game.py:Game"]
 
 
+def with_pictures(file, folder):
+    """A copy of the shapes example beside its data."""
+    from examples.shapes.make_data import write
+
+    write(folder)
+    return Path(shutil.copy(file, folder / "shapes.yaml"))
+
+
 def local_data(data, folder):
     """Overrides that change only where a source is, so that its columns are read as the example says."""
 
@@ -77,6 +86,8 @@ def test_the_example_passes_check(project, model, name):
     file, overrides = EXAMPLES / name, []
     if name == "textworld/config.yaml":
         file, overrides = with_games(file, project.folder)
+    if name == "shapes/config.yaml":
+        file, model = with_pictures(file, project.folder), make_vision_model(project.folder / "vision")
     config = load_config(file)
     overrides += [f"model.name={model}", *local_data(config.data, project.folder)]
     report = json.loads(project.start("check", file, *overrides, "--json").finish().stdout)
