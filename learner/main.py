@@ -50,7 +50,7 @@ from learner.storage.checkpoint_schedule import CheckpointSchedule
 from learner.storage.checkpoints import Checkpoints
 from learner.storage.journal import Journal
 from learner.storage.model_card import ModelCard
-from learner.storage.recovery import began_without_images, recover
+from learner.storage.recovery import recall_images, recover
 from learner.storage.run_folder import RunFolder
 from learner.trainer import Trainer
 from learner.weights.probe import Prober
@@ -122,7 +122,7 @@ class _Learner:
         self.connection = lease.connection
         finish_rewind(folder)
         self.info = load_model_info(config.model, hub_commits.recorded_commits(config))
-        self.info.images.declined = began_without_images(self.info, folder)
+        recall_images(config, self.info, folder)
         self.data = TrainingData(config, self.info)
         self.held_out = _read_held_out(config, self.info)
         self.config = config = settled(config, self.info)

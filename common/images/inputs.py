@@ -64,6 +64,7 @@ class ImageTable:
         self._vision, self._placeholder = vision, vision.processor.placeholder
         self._firsts: dict[bytes, int] = {}
         """For each image's file, the number of its first feature. Its id is minus that."""
+        self._counts: list[int] = []
         self._next = 1
 
     def number(self, token_ids: ArrayLike, images: Sequence[PlacedImage]) -> NDArray[np.int32]:
@@ -73,6 +74,7 @@ class ImageTable:
             places = image.start + np.flatnonzero(ids[image.start : image.stop] == self._placeholder)
             if image.data not in self._firsts:
                 self._firsts[image.data] = self._next
+                self._counts.append(len(places))
                 self._next += image.length + 1  # with a gap, so that no run goes on into the next image
             ids[places] = -(self._firsts[image.data] + np.arange(len(places)))
         return ids
@@ -89,6 +91,8 @@ class ImageTable:
         numbers = -ids[places]
         used, owners = np.unique(np.searchsorted(firsts, numbers, side="right") - 1, return_inverse=True)
         encoded = self._vision.encode([files[index] for index in used], numbered.device)
+        if [len(each.features) for each in encoded] != [self._counts[index] for index in used]:
+            raise ValueError("an image has more or fewer placeholder tokens than features")
         offsets = np.cumsum([0, *(len(each.features) for each in encoded)])
         rows = torch.as_tensor(offsets[owners] + numbers - firsts[used][owners], device=numbered.device)
         features = torch.cat([each.features for each in encoded]).index_select(0, rows)

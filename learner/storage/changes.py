@@ -26,7 +26,8 @@ def refuse_fixed_changes(old: Config, new: Config) -> None:
     fixed = [
         f"{key} (was {a!r}, now {b!r})" for key, (a, b) in changes(old, new).items() if _FIXED.match(key)
     ]
-    if old.images.wanted != new.images.wanted:
+    is_decided = new.images.wanted or new.images.enabled is False  # or else it follows the run
+    if is_decided and old.images.wanted != new.images.wanted:
         fixed.append(f"images.enabled (was {old.images.wanted}, now {new.images.wanted})")
     if fixed:
         raise InputError(

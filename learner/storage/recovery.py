@@ -11,7 +11,7 @@ import structlog
 from common.config import Config
 from common.errors import InputError, RunError
 from learner.flow.ledger import Configured, Ledger, Stepped
-from learner.policy.image_support import has_tower
+from learner.policy.image_support import has_tower, use_images
 from learner.policy.model_info import ModelInfo
 from learner.storage.checkpoints import Checkpoints, DamagedCheckpoint, verify, verify_given
 from learner.storage.journal import DamagedJournal, Journal
@@ -26,13 +26,15 @@ _DIFFERS = (
 )
 
 
-def began_without_images(info: ModelInfo, folder: RunFolder) -> bool:
-    """Whether the folder holds a run that shows its model no images, as all runs of earlier releases do."""
+def recall_images(config: Config, info: ModelInfo, folder: RunFolder) -> None:
+    """A resumed run shows its model images if it did before, whatever a sample of its data now suggests."""
     journal = Journal(folder.journal)
     for version in journal.versions() if has_tower(info) else ():
         with contextlib.suppress(DamagedJournal):
-            return not journal.ledger_at(version).config.images.wanted
-    return False
+            info.images.declined = not journal.ledger_at(version).config.images.wanted
+            if not info.images.declined:
+                use_images(config, info)
+            return
 
 
 def recover(

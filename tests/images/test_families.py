@@ -12,8 +12,8 @@ from common.images.vision import Vision
 from learner.policy.network import OWN_LOGITS, PADDED
 from tests.support.image_sides import ON, TRAINED, both_sides, check_family, gap, tower_of, written
 from tests.support.images import (
+    HAS_TORCHVISION,
     VISION_FAMILIES,
-    case,
     own_logps,
     sample_sequences,
 )
@@ -23,7 +23,7 @@ from tests.support.policies import LORA, gradients, weighted_loss
 @pytest.mark.parametrize(
     ("lora", "images"), [(None, ON), (LORA, TRAINED)], ids=["full-frozen_tower", "lora-trained_tower"]
 )
-@pytest.mark.parametrize("name", [case(name) for name in VISION_FAMILIES])
+@pytest.mark.parametrize("name", [name for name in VISION_FAMILIES if HAS_TORCHVISION or name != "gemma4"])
 def test_sampler_learner_and_saved_model_agree(tmp_path, name, lora, images):
     sides = check_family(tmp_path, name, lora, images)
     (loaded,) = (line for line in sides.logs if line["event"] == "model loaded")

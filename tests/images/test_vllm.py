@@ -1,27 +1,29 @@
-"""Images through the learner and vLLM. Without torchvision, vLLM can load only SmolVLM."""
+"""Images through the learner and vLLM. `make gpu-check` runs every family."""
 
 import pytest
+import torch
 from transformers import AutoConfig
 
 from actors.engines.interface import UnsupportedModel
 from actors.engines.vllm.images import check_images
-from actors.engines.vllm.installation import import_vllm
 from common.config.images import ImagesConfig
 from tests.families.conftest import quick_vllm_starts  # noqa: F401
 from tests.support.image_sides import ON, TRAINED, check_family
-from tests.support.images import VISION_FAMILIES, case
+from tests.support.images import HAS_TORCHVISION, VISION_FAMILIES
 from tests.support.policies import LORA
 
 pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("quick_vllm_starts")]
+
+# The CPU build has neither Gemma's attention within an image, nor Qwen3.5's linear attention in float32.
+ON_A_CPU = ["idefics3", "qwen2_5_vl", "qwen3_vl"] if HAS_TORCHVISION else ["idefics3"]
+RUNNABLE = list(VISION_FAMILIES) if torch.cuda.is_available() else ON_A_CPU
 
 
 @pytest.mark.parametrize(
     ("lora", "images"), [(LORA, ON), (None, TRAINED)], ids=["lora-frozen_tower", "full-trained_tower"]
 )
-@pytest.mark.parametrize("name", [case(name, on_vllm=True) for name in VISION_FAMILIES])
+@pytest.mark.parametrize("name", RUNNABLE)
 def test_vllm_and_the_learner_agree(tmp_path, name, lora, images):
-    if import_vllm() == "cpu" and name in ("gemma3", "gemma4", "qwen3_5"):
-        pytest.skip("vLLM's CPU build lacks this attention in float32")
     check_family(tmp_path, name, lora, images, engine="vllm", max_completions=16)
 
 

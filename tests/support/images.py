@@ -6,7 +6,6 @@ import json
 
 import numpy as np
 import PIL.Image
-import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -89,6 +88,8 @@ _TEMPLATE = (
     "{% elif part.type == 'text' %}{{ part.text }}{% endif %}{% endfor %}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
+HAS_TORCHVISION = importlib.util.find_spec("torchvision") is not None
+"""transformers' processor for Gemma 4 imports it, as does vLLM's code for all of these but SmolVLM."""
 PLACEHOLDER = 258
 COLUMNS = Columns("prompt", frozenset(), "answer", None)
 
@@ -114,13 +115,6 @@ def make_vision_model(folder, name="idefics3", seed=0):
     (folder / "preprocessor_config.json").write_text(json.dumps(family["images"]))
     (folder / "processor_config.json").write_text(json.dumps(family.get("processor", {})))
     return folder
-
-
-def case(name, *, on_vllm=False):
-    """A family as a test's parameter. Gemma 4's processor imports torchvision, as vLLM does for most."""
-    lacking = importlib.util.find_spec("torchvision") is None
-    needed = name == "gemma4" or (on_vllm and name != "idefics3")
-    return pytest.param(name, marks=[pytest.mark.skip("needs torchvision")] * (lacking and needed))
 
 
 def picture(seed, width=24, height=24):
