@@ -176,7 +176,8 @@ class Generator:
         self._failures_in_a_row = 0
         member.totals["groups"] += group.finished
         log.debug("task sampled" if group.finished else "task handed back", task_id=task.id)
-        return await member.forward(claim, member.keys.rollouts if group.finished else claim.stream, group)
+        onward = member.keys.teacher(task.teacher) if task.teacher else member.keys.rollouts
+        return await member.forward(claim, onward if group.finished else claim.stream, group)
 
     async def _wait_for_weights(self, task: Task) -> bool:
         """Wait for the task's version. If it does not come in time, return False and pause taking tasks."""

@@ -1,4 +1,4 @@
-"""What generators and reward workers share: finding a run, staying in it, and leaving."""
+"""What generators, teachers and reward workers share: finding a run, staying in it, and leaving."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePosixPath
 from typing import Any
 
 import redis
@@ -22,6 +23,7 @@ from common.excerpt import excerpt
 from common.health import report_health
 from common.keys import Keys
 from common.messages import (
+    ROLE_NAMES,
     BadMessage,
     Departure,
     Group,
@@ -58,19 +60,35 @@ def _read_by_generators(settings: Settings) -> object:
     config, needs = settings.config, settings.config.algorithm.needs
     others = {"run", "rewards", "sampling", "algorithm", "learner", "guard", "evaluation", "monitoring"}
     return (
-        settings.model_dump(exclude={"config": others}),
+        settings.model_dump(exclude={"config": {*others, "teacher"}}),
         (config.run.seed, config.run.worker_timeout_s, needs),
         # The rest of the sampling settings come with each task.
         (config.sampling.group_size, config.longest_completion, needs.search and config.sampling.temperature),
     )
 
 
+def _read_by_teachers(settings: Settings) -> object:
+    config = settings.config
+    own = config.teacher_settings.model_dump(include={"engine", "dtype", "vllm"})
+    return settings.model_dump(exclude={"config"}), own, list(config.teachers), config.run.worker_timeout_s
+
+
+_READ_BY = {"generator": _read_by_generators, "teacher": _read_by_teachers}
+
+
 class Member:
     """A worker's session in one run. When settings that it reads change, the worker starts a new one."""
 
     def __init__(
-        self, connection: Connection, role: Role, keys: Keys, settings: Settings, stamp: bytes
+        self,
+        connection: Connection,
+        role: Role,
+        keys: Keys,
+        settings: Settings,
+        stamp: bytes,
+        model: str = "",
     ) -> None:
+        """A teacher serves all of the run's teacher models, or only the one that `model` names."""
         self.connection, self.role, self.keys, self.settings = connection, role, keys, settings
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
         self.status: dict[str, Any] = {}
@@ -84,7 +102,16 @@ class Member:
         """The health check fails while this returns True."""
         self._stamp = stamp
         self._timeout_s = settings.config.run.worker_timeout_s
-        streams = [keys.tasks, keys.evaluation_tasks] if role == "generator" else [keys.rollouts]
+        self.teachers = {
+            key: teacher
+            for key, teacher in settings.config.teachers.items()
+            if model in ("", key, teacher.name, PurePosixPath(teacher.model.name).name)
+        }
+        streams = {
+            "generator": [keys.tasks, keys.evaluation_tasks],
+            "reward": [keys.rollouts],
+            "teacher": list(map(keys.teacher, self.teachers)),
+        }[role]
         self._consumer = Consumer(connection, keys, streams, self.name, self._timeout_s)
         self._jobs: set[asyncio.Task[None]] = set()
         self._waiting_since: float | None = None
@@ -129,7 +156,7 @@ class Member:
             return None
         try:
             group = decode(claim.data, Group)
-            if self.role == "reward" and not group.finished:
+            if self.role != "generator" and not group.finished:
                 raise BadMessage("the group has unfinished completions")
         except BadMessage as error:
             await self.set_aside(claim, "bad_message", str(error))
@@ -212,9 +239,9 @@ class Member:
         if stamp in (None, self._stamp):
             return False
         data, stamp = self.connection.call(lambda r: r.mget(self.keys.settings, self.keys.settings_stamp))
-        if self.role == "generator" and data and stamp:
+        if (read := _READ_BY.get(self.role)) and data and stamp:
             with contextlib.suppress(BadMessage):
-                if _read_by_generators(decode(data, Settings)) == _read_by_generators(self.settings):
+                if read(decode(data, Settings)) == read(self.settings):
                     self._stamp = stamp
                     return False
         return True
@@ -223,8 +250,8 @@ class Member:
 class Worker:
     """Serves the run of a given name until it finishes, through restarts of its learner."""
 
-    def __init__(self, connection: Connection, role: Role, run_name: str) -> None:
-        self._connection, self._role, self._run_name = connection, role, run_name
+    def __init__(self, connection: Connection, role: Role, run_name: str, model: str = "") -> None:
+        self._connection, self._role, self._run_name, self._model = connection, role, run_name, model
         self._member: Member | None = None
         self._stopped = False
 
@@ -244,6 +271,9 @@ class Worker:
         try:
             member = None
             while member := await self._find_run(member):
+                if self._role not in member.settings.config.roles:  # Compose starts one of each kind
+                    log.info(f"the run needs no {ROLE_NAMES[self._role]}")
+                    return
                 if not member.run_finished:
                     await member.run(work)
                 if member.run_finished:
@@ -288,7 +318,7 @@ class Worker:
         if data is None or stamp is None:
             return None
         try:
-            return Member(self._connection, self._role, keys, decode(data, Settings), stamp)
+            return Member(self._connection, self._role, keys, decode(data, Settings), stamp, self._model)
         except BadMessage as error:
             advice = "Use the learner's Rollstream version."
             raise RunError(f"Cannot read the run's settings ({error}). {advice}") from None

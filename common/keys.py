@@ -1,9 +1,12 @@
 """The name of every key in Redis."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 DEFAULT_REDIS_URL = "redis://localhost:6379"
 DEFAULT_RUN = "default"
+TEACHER_QUEUE = "teacher-"
+"""How the name of each teacher's stream begins."""
 
 
 def lease_key(name: str) -> str:
@@ -50,6 +53,14 @@ class Keys:
         """Describes the snapshot that is being served."""
         self.snapshot_ready = self.weights("ready")
         """A set: the names of the snapshot's chunks that can be read now."""
+
+    def teacher(self, teacher: str) -> str:
+        """The stream of sampled groups that wait for the teacher with this id."""
+        return self._key(TEACHER_QUEUE + teacher)
+
+    def add_teachers(self, teachers: Iterable[str]) -> None:
+        """Count their streams among those that the learner makes and watches."""
+        self.streams = list(dict.fromkeys([*self.streams, *map(self.teacher, teachers)]))
 
     def last_cause(self, stamp: str) -> str:
         """The worker's error report that ended the last learner with these settings."""

@@ -18,6 +18,7 @@ from .images.message import Images, PlacedImage, digest_of, packing_images, shif
 from .sampling import PLAIN, SamplingOptions
 from .segments import Segment, concatenated
 from .segments import TokenIds as TokenIds
+from .teaching import Teaching
 
 FORMAT = 2
 MAX_MESSAGE_BYTES = 256 * 2**20
@@ -52,6 +53,9 @@ class Prompt(Message):
     source: str = ""
     """The `path` or `reasoning_gym` of its source, for rewards that are for some sources alone."""
     draw: Draw | None = None
+    example: list[Segment] = Field(default_factory=list)
+    """For supervised training: the row's own replies, each after its context."""
+    teaching: Teaching | None = None
 
     def identity(self, *, of_episode: bool) -> bytes:
         """Equal for rows that pose the same problem. An environment reads the other columns too."""
@@ -78,6 +82,16 @@ class Task(Message):
     attempt: int = 0
     action_choice: ActionChoice = Field("search", validation_alias=AliasChoices("action_choice", "player"))
     """Read only if the algorithm asks for a tree search. Format 1 called it `player`."""
+
+    @property
+    def is_example(self) -> bool:
+        """Whether it is trained as it is, and so goes to no worker."""
+        return bool(self.prompt.example) and not self.held_out
+
+    @property
+    def teacher(self) -> str:
+        """The id of the teacher whose queue it passes through, if any."""
+        return self.prompt.teaching.teacher if self.prompt.teaching else ""
 
     def prompt_of(self, segment: Segment) -> TokenIds:
         return self.prompt.token_ids if segment.prompt is None else segment.prompt
@@ -307,10 +321,12 @@ class Settings(Message):
     """With LoRA, peft's `adapter_config.json`."""
     gpu_split: GpuSplit | None = None
     """From the memory plan, for generators that share a GPU with the learner."""
+    teacher_revisions: dict[str, str | None] = Field(default_factory=dict)
+    """The hub commit of each teacher, by its id, so that all its processes load the same weights."""
 
 
-Role = Literal["generator", "reward"]
-ROLE_NAMES = {"generator": "generator", "reward": "reward worker"}
+Role = Literal["generator", "reward", "teacher"]
+ROLE_NAMES = {"generator": "generator", "reward": "reward worker", "teacher": "teacher"}
 
 
 class WorkerStatus(Message):
@@ -324,6 +340,8 @@ class WorkerStatus(Message):
     digest: str = ""
     """The hash of a generator's weights, or of a reward worker's code."""
     engine: str = ""
+    teachers: list[str] = Field(default_factory=list)
+    """The ids of the models that a teacher runs."""
     wants_probe: bool = False
     """Whether this generator has yet to compare its log-probs with the learner's."""
     busy: int = 0

@@ -39,6 +39,12 @@ class Loop:
     data: TrainingData
     depth: Depth = field(default_factory=Depth)
 
+    def __post_init__(self) -> None:
+        config = self.state.ledger.config
+        self._samples_in_training = not config.algorithm.needs.examples
+        if config.samples and not self._samples_in_training:  # so generators need only the evaluated versions
+            self.evaluator.before_sampling = self._publish
+
     def run(self) -> None:
         ledger = self.state.ledger
         try:
@@ -50,7 +56,8 @@ class Loop:
                 with self.recorder.timing_step():
                     self._step(batch, evaluated)
                 self.stalls.check_limit(ledger)
-                self._publish()
+                if self._samples_in_training:
+                    self._publish()
                 self._do_what_is_due()
                 evaluated = {}
             self.stalls.check_limit(ledger, at_end=True)

@@ -52,6 +52,8 @@ from learner.storage.journal import Journal
 from learner.storage.model_card import ModelCard
 from learner.storage.recovery import recall_images, recover
 from learner.storage.run_folder import RunFolder
+from learner.supervised.arrivals import ExampleArrivals
+from learner.teaching.check import check_teachers
 from learner.trainer import Trainer
 from learner.weights.probe import Prober
 from learner.weights.publisher import Publisher
@@ -126,6 +128,8 @@ class _Learner:
         self.data = TrainingData(config, self.info)
         self.held_out = _read_held_out(config, self.info)
         self.config = config = settled(config, self.info)
+        self.teacher_revisions = check_teachers(config, self.info)
+        lease.keys.add_teachers(config.teachers)
         self.checkpoints = Checkpoints(self.folder.checkpoints)
         journal = Journal(self.folder.journal)
         stack.callback(journal.close)
@@ -170,9 +174,10 @@ class _Learner:
         settings = self._settings()
         self.dispatcher = Dispatcher(lease, state, self.data, settings)
         prober = Prober(trainer, self.info, self.monitor.roster, settings.context_length)
-        models = trainer.models(frozen=True)
+        # Without generators nobody reads the weights, so the publisher need keep no copy of them.
+        models, probe = (trainer.models(frozen=True), prober.measure()) if config.samples else ({}, None)
         version, rewinds = state.ledger.version, state.ledger.rewinds
-        self.publisher = Publisher(lease, config, version, models, prober.measure(), rewinds)
+        self.publisher = Publisher(lease, config, version, models, probe, rewinds)
         trainer.policy.before_update = self.publisher.wait_until_read
         self.guard = guard = Guard(state, self.folder, self.checkpoints)
         schedule = CheckpointSchedule(
@@ -208,7 +213,8 @@ class _Learner:
             with self.guard.watching():
                 self.loop.run()
             self._save_model()
-            self._wait_for_generators()
+            if not self.config.algorithm.needs.examples:
+                self._wait_for_generators()
         except Rewinding as rewinding:
             self.state.close()
             return rewinding.order
@@ -248,6 +254,8 @@ class _Learner:
         self.monitor.report()
         state.repeat(self.dispatcher.dispatch)
         state.repeat(Receiver(self.lease, state, self.trainer.algorithm, vocabulary, errors).receive)
+        if any(map(self.config.is_supervised, [None, *self.config.data.train])):
+            state.repeat(ExampleArrivals(state).answer)
         state.repeat(Submissions(self.lease, state, self.data).answer)
         state.repeat(self.monitor.report, pause_s=1)
         state.repeat(departures.watch, pause_s=0.5)
@@ -274,7 +282,8 @@ class _Learner:
         self._write_summary(finished=True)
         self.monitor.report("finished")
         self.dispatcher.finish_run()
-        log.info("finished", step=self.state.ledger.version, digest=self.publisher.digest)
+        digest = {} if self.config.algorithm.needs.examples else {"digest": self.publisher.digest}
+        log.info("finished", step=self.state.ledger.version, **digest)
 
     def _settings(self) -> Settings:
         # Tasks from before a resume may be longer than today's settings allow.
@@ -288,6 +297,7 @@ class _Learner:
             adapter_config=self.trainer.policy.adapter_config,
             gpu_split=self.trainer.policy.memory_plan.split,
             training_rows=self.data.rows,
+            teacher_revisions=self.teacher_revisions,
         )
 
     def _stop_on_signals(self) -> None:

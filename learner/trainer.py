@@ -97,7 +97,7 @@ def train_step(
     metrics = algorithm.step_metrics(groups, updates)
     if norms := [update.grad_norm for update in updates if math.isfinite(update.grad_norm)]:
         metrics["grad_norm"] = fmean(norms)
-    if staleness := [group.staleness for group in groups]:
+    if staleness := [group.staleness for group in groups if not group.scored.group.task.is_example]:
         metrics |= {"sample/staleness_mean": fmean(staleness), "sample/staleness_max": max(staleness)}
     if not (updates or warming_up):
         cause = "every completion is masked" if batch else "the batch is empty"

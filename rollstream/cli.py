@@ -137,6 +137,20 @@ def reward(redis_url: RedisUrl = DEFAULT_REDIS_URL, name: RunName = DEFAULT_RUN)
 
 
 @app.command()
+def teacher(
+    redis_url: RedisUrl = DEFAULT_REDIS_URL,
+    name: RunName = DEFAULT_RUN,
+    model: Annotated[str, typer.Option(help="Serve only this of the run's teachers. Default: all.")] = "",
+) -> None:
+    """Run one teacher. It reads its settings from Redis, and its model from the hub or a folder."""
+    from rollstream.launch.roles import run_worker
+
+    run_worker(
+        "teacher", redis_url, name, str(Path(model).resolve()) if model and Path(model).is_dir() else model
+    )
+
+
+@app.command()
 def check(
     config: ConfigFile,
     overrides: Overrides = None,

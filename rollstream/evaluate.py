@@ -35,6 +35,8 @@ def evaluate(config: Config, as_json: bool, pass_rates: Path | None = None) -> N
         values["learner"] |= LearnerConfig().model_dump(include=_OF_TRAINING)
         values["evaluation"] |= {"early_stopping": None}
         values["generator"] |= {"replicas": max(1, config.generator.replicas)}
+        if config.teacher:
+            values["teacher"] |= {"replicas": max(1, config.teacher.replicas)}
         values["weights"] = {}
         launch(Config.model_validate(values), redis_url=None)
         scores = read_summary(Path(folder))["evaluation"]["before"]

@@ -9,7 +9,7 @@ from typing import Any
 
 from common.config import Config
 from common.logs import printable
-from learner.algorithms import REPORTING
+from learner.algorithms import OBJECTIVES, REPORTING
 from learner.monitoring.history import History, Line, column, learning_keys
 from learner.rewind.record import read_rewinds
 from rollstream.run_status import read_folder
@@ -70,14 +70,15 @@ def held_out_lines(config: Config, evaluations: dict[str, Line]) -> list[str]:
     """A table per held-out set, with a column per evaluation and 95% intervals in brackets."""
     lines: list[str] = []
     own = REPORTING[config.algorithm.name]
-    changes = {"reward": "reward", own.objective: f"{own.objective.rpartition('/')[2]} (higher is better)"}
+    better = "lower" if own.minimises else "higher"
+    changes = {"reward": "reward", own.objective: f"{own.objective.rpartition('/')[2]} ({better} is better)"}
     for name in config.data.eval if evaluations else ():
         columns = [scores_of(name, metrics) for metrics in evaluations.values()]
         latest = columns[-1]
         rows = [
             [_label(key), *(_figure(scores, key) for scores in columns)]
             for key in latest
-            if _HELD_OUT.fullmatch(key) or key in own.held_out
+            if _HELD_OUT.fullmatch(key) or key in own.held_out or key in OBJECTIVES
         ]
         lines += _table([[f"Held out: {name} ({latest.get('prompts', 0):.0f} prompts)", *evaluations], *rows])
         for label, scores in zip(evaluations, columns, strict=True):

@@ -23,6 +23,8 @@ class EngineStart:
     """
     version: int
     seed: int
+    frozen: bool = False
+    """Set for a teacher. The folder is then the model's own, perhaps in shards, and is never swapped."""
 
     def load_processor(self) -> Processor | None:
         """None in a run without images."""

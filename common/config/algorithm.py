@@ -46,6 +46,11 @@ LOSSES = {
 }
 OWN_LOSS = LossTraits(direct=True, corrects_chains=True)
 """The user's is treated as the default one is, but that it may also take an importance weight."""
+_NEEDS = {
+    "sft": Needs(rewards=False, differing_rewards=False, examples=True),
+    "distill": Needs(rewards=False, differing_rewards=False, teacher=True),
+}
+"""Of the algorithms that have no section of their own, and do not train on rewards."""
 if TYPE_CHECKING:
     LossName = str
 else:
@@ -84,7 +89,7 @@ class AlgorithmConfig(Section):
         ("gamma", "lam", "critic"), "there is no critic, and rewards are not discounted"
     )
 
-    name: Literal["grpo", "gdpo", "jepo", "priorzero"] = "grpo"
+    name: Literal["grpo", "gdpo", "jepo", "priorzero", "sft", "distill"] = "grpo"
     """The update rule."""
     max_staleness: int = Field(4, ge=0)
     """The most versions by which a trained group may lag. 0 is synchronous, on-policy training."""
@@ -156,6 +161,8 @@ class AlgorithmConfig(Section):
     """Drop groups whose rewards are all equal, and sample others in their place."""
     dynamic_sampling_batches: int = Field(10, ge=1)
     """After dropping this many batches' worth in one step, train on what there is."""
+    supervised_weight: float = Field(1.0, gt=0)
+    """A factor on the loss of the sources that are `supervised`, beyond their share of the rows."""
     jepo: JepoConfig = JepoConfig()
     """Settings of `name: jepo`."""
     priorzero: PriorZeroConfig = PriorZeroConfig()
@@ -193,7 +200,7 @@ class AlgorithmConfig(Section):
         """An algorithm with a section of its own says there what it needs."""
         if hasattr(self, self.name):
             return cast(Needs, getattr(self, self.name).needs)
-        return Needs(differing_rewards=not self.has_own_loss)
+        return _NEEDS.get(self.name) or Needs(differing_rewards=not self.has_own_loss)
 
     @property
     def evaluation_settings(self) -> tuple[object, ...]:

@@ -32,6 +32,14 @@ def check_algorithm(
         shared += ["kl_weight"] * bool(algorithm.needs.world_model)
         others = [key for key in AlgorithmConfig.model_fields if key not in shared]
         refuse_changes(algorithm, others, "PriorZero has its own losses, under algorithm.priorzero")
+    elif algorithm.needs.examples:
+        shared = ["name", "max_staleness", "adaptive_staleness", "updates_per_step"]
+        others = [key for key in AlgorithmConfig.model_fields if key not in shared]
+        refuse_changes(algorithm, others, "sft minimises the cross-entropy of examples, and samples nothing")
+    elif algorithm.needs.teacher:
+        reason = "distill trains on no reward; for rewards and a teacher, set algorithm.name to grpo or gdpo"
+        of_rewards = ["advantage", "advantage_args", "redistribution", "truncated_reward", "dynamic_sampling"]
+        refuse_changes(algorithm, [*of_rewards, "priorzero"], reason)
     else:
         refuse_changes(algorithm, ["priorzero"], f"algorithm.name is {algorithm.name}")
         _check_advantage(algorithm, sampling)

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from .curriculum import CurriculumConfig
 from .fields import HeldOutTemperature, LocationOrName, Options, Section
 from .sampling import HeldOutSampling
+from .teacher import Teacher
 
 UNNAMED_SET = "test"
 
@@ -20,7 +21,7 @@ class Layout(Section):
     answer_column: str | None = Field(None, min_length=1)
     """The column with the right answer, or `a.b` for a nested one. Default: found by its name."""
     reference_column: str | None = Field(None, min_length=1)
-    """The column that JEPO trains on. Default: the final assistant turn, or else the answer."""
+    """The reply that JEPO and supervised training learn. Default: the assistant's, or else the answer."""
     image_column: str | None = Field(None, min_length=1)
     """The column with the row's image, or a list of them. Default: `images` or `image`."""
     template: str | None = Field(None, min_length=1)
@@ -63,6 +64,8 @@ class Rows(Layout):
     """How many reasoning-gym rows to generate. Default: 10,000, and 200 for a held-out set."""
     options: Options = Field(default_factory=dict)
     """Settings of the reasoning-gym task."""
+    teacher: Teacher | None = None
+    """The teacher of these rows, in place of the one that the section `teacher` names."""
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -80,6 +83,8 @@ class Rows(Layout):
 class Source(Rows):
     weight: float | None = Field(None, gt=0, le=1e9)
     """How often this source is sampled, relative to the others. Default: in proportion to its rows."""
+    supervised: bool = False
+    """Train on these rows' own replies, as `sft` does, beside the sampled prompts of the other sources."""
 
 
 class HeldOutSet(HeldOutSampling, Rows):

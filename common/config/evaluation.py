@@ -30,6 +30,6 @@ class EvaluationConfig(HeldOutSampling):
     """The reward that pass@k reads. Default: the first reward that covers the row's source."""
     best_metric: str | None = Field(None, min_length=1)
     """The score that early stopping and `learner.keep_best_model` want high, as `pass@1` or `<set>/pass@1`.
-    Default: the first set's reward."""
+    A supervised loss or a KL to the teacher is wanted low. Default: the first set's reward, or else that."""
     early_stopping: EarlyStoppingConfig | None = None
     """End training once that score has stopped rising. `{}` turns it on."""

@@ -45,7 +45,7 @@ class GeneratorConfig(Section):
 
     @field_validator("vllm")
     @classmethod
-    def _refuse_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+    def refuse_options(cls, options: dict[str, Any]) -> dict[str, Any]:
         for key in options:
             for reason, patterns in _REFUSED_VLLM_OPTIONS.items():
                 if any(fnmatchcase(key.replace("-", "_"), pattern) for pattern in patterns.split()):

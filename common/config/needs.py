@@ -44,6 +44,10 @@ class Needs:
     """Whether it learns only from groups whose rewards differ."""
     reference: bool = False
     """Whether each row of the data must have a reference."""
+    examples: bool = False
+    """Whether every row is a supervised example, so that training samples nothing."""
+    teacher: bool = False
+    """Whether every sampled prompt must have a teacher."""
     chain_split: ChainSplit | None = None
     """If set, the reward workers report the length of each chain of thought."""
     search: TreeSearch | None = None

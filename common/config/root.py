@@ -10,7 +10,7 @@ from ..keys import DEFAULT_RUN
 from .algorithm import AlgorithmConfig
 from .algorithm_checks import check_algorithm
 from .curriculum import check_curriculum
-from .data import DataConfig
+from .data import DataConfig, HeldOutSet, Rows, Source
 from .environment import REWARD, EnvironmentConfig, check_environment
 from .evaluation import EvaluationConfig
 from .fields import Section, refuse_changes
@@ -23,6 +23,8 @@ from .monitoring import MonitoringConfig
 from .rewards import RewardConfig
 from .run import RunConfig
 from .sampling import SamplingConfig, check_sampling
+from .teacher import Teacher, TeacherConfig
+from .teaching_checks import check_teaching
 from .weights import WeightsConfig
 
 
@@ -35,6 +37,7 @@ class Config(Section):
     environment: EnvironmentConfig | None = None
     sampling: SamplingConfig = SamplingConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    teacher: TeacherConfig | None = None
     learner: LearnerConfig = LearnerConfig()
     guard: GuardConfig | None = None
     generator: GeneratorConfig = GeneratorConfig()
@@ -86,6 +89,7 @@ class Config(Section):
         check_environment(self.environment, self.data, self.algorithm.name, [r.use for r in self.rewards])
         held_out = {f"data.eval.{name}": own for name, own in self.data.eval.items()}
         check_sampling(self.sampling, {"evaluation": self.evaluation, **held_out}, self.algorithm)
+        check_teaching(self)
         if self.learner.steps != 0:
             check_algorithm(self.algorithm, self.sampling, self.learner, self.rewards)
             check_curriculum(self)
@@ -102,6 +106,42 @@ class Config(Section):
             jepo.split,
         )
         return hashlib.sha256(repr(deciding).encode()).hexdigest()[:16]
+
+    @property
+    def samples(self) -> bool:
+        """Whether the run samples at all. Training on examples does only for rewards on held-out sets."""
+        return not self.algorithm.needs.examples or bool(self.data.eval and self.rewards)
+
+    @property
+    def roles(self) -> list[str]:
+        """The kinds of worker that the run needs."""
+        return ["generator", "reward"] * self.samples + ["teacher"] * bool(self.teachers)
+
+    def is_supervised(self, source: Rows | None) -> bool:
+        """Whether a source's rows are examples. None stands for submitted rows."""
+        if isinstance(source, HeldOutSet) and self.environment:
+            return not self.samples
+        return self.algorithm.needs.examples or (isinstance(source, Source) and source.supervised)
+
+    def teacher_of(self, source: Rows | None) -> Teacher | None:
+        teacher = (source and source.teacher) or self.teacher
+        is_sampled = not (self.algorithm.needs.examples or self.is_supervised(source))
+        return teacher if teacher and teacher.teaches and is_sampled else None
+
+    @property
+    def all_teachers(self) -> list[Teacher]:
+        """Of each source that has one."""
+        sources = [*self.data.train, *self.data.eval.values(), *[None] * self.data.submitted]
+        return [teacher for source in sources if (teacher := self.teacher_of(source))]
+
+    @property
+    def teachers(self) -> dict[str, Teacher]:
+        """The models that the teacher role runs, by their ids."""
+        return {teacher.id: teacher for teacher in self.all_teachers if teacher.name}
+
+    @property
+    def teacher_settings(self) -> TeacherConfig:
+        return self.teacher or TeacherConfig()
 
     @property
     def own_code(self) -> dict[str, tuple[str, str | None]]:

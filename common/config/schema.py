@@ -14,6 +14,7 @@ from .model import ModelConfig
 from .rewards import RewardConfig
 from .root import Config
 from .syntax import Unquoted
+from .teacher import Teacher, TeacherConfig
 
 _MAIN_KEY: dict[Any, str] = {
     ModelConfig: "name",
@@ -21,6 +22,8 @@ _MAIN_KEY: dict[Any, str] = {
     EnvironmentConfig: "use",
     Source: "path",
     HeldOutSet: "path",
+    Teacher: "name",
+    TeacherConfig: "name",
 }
 _OLD_TRUTH_VALUES = ("yes", "no", "on", "off")
 _OTHER_NAMES = {
@@ -39,6 +42,7 @@ _OTHER_NAMES = {
     "data.chat_template_options": ["chat_template_kwargs"],
     "model.chat_template": ["chat_template_path"],
     "run.dir": ["output_dir"],
+    "teacher.name": ["teacher_model", "teacher_model_name_or_path"],
     "model.lora.rank": ["r", "lora_rank"],
     "model.lora.alpha": ["lora_alpha"],
     "algorithm.kl_weight": ["beta", "kl_loss_coef"],

@@ -57,7 +57,7 @@ class HeldOutScores(NamedTuple):
 
     metrics: dict[str, float]
     objective: list[list[float]]
-    """For each group, the metric that the algorithm maximises in place of the reward, if there is one."""
+    """For each group, the metric that the algorithm optimises in place of the reward, if there is one."""
 
 
 class Algorithm(ABC):

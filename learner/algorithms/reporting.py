@@ -34,8 +34,9 @@ class CheckSection(NamedTuple):
 
 class Reporting(NamedTuple):
     objective: str = ""
-    """The metric that the algorithm maximises, if that is not the reward."""
+    """The metric that the algorithm optimises, if that is not the reward."""
     objective_title: str = ""
+    minimises: bool = False
     held_out: Sequence[str] = ()
     """More evaluation metrics for the table of results."""
     charts: Sequence[Chart] = ()

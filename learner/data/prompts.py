@@ -300,6 +300,12 @@ def _parse_chat(text: str) -> Any:
         raise Unusable("bad_messages", "the prompt looks like chat messages, but is not valid JSON") from None
 
 
+def read_messages(value: Any, parts: list[Any] | None = None) -> Messages:
+    """All turns of a conversation, from a list, one message, or either as text."""
+    value = _parse_chat(value) if isinstance(value, str) else value
+    return [_message(turn, parts) for turn in (value if isinstance(value, list) else [value])]
+
+
 def _conversation(turns: list[Any], continued: bool | None, parts: list[Any] | None) -> tuple[Messages, Any]:
     """The messages, and the final assistant turn, which is taken off unless the reply is to continue it."""
     messages = [_message(turn, parts) for turn in turns]

@@ -13,8 +13,9 @@ from learner.policy.model_info import ModelInfo
 from .columns import get, placeholders, recognise
 from .generated import ReasoningGym
 from .images import has_image_column, has_image_parts
+from .makers import maker_for
 from .order import shuffled
-from .prompts import PromptMaker, Unusable
+from .prompts import Unusable
 
 MAX_SEARCH_ROWS = 20_000
 """Rows tried before a source counts as having none that fit."""
@@ -66,14 +67,14 @@ class DataSource:
         optional = isinstance(source, HeldOutSet) and not source.reference_column
         if optional and all(get(row, layout.reference_column) is None for row in sample):
             layout = layout.model_copy(update={"reference_column": None})
-        self.maker = PromptMaker(config, info, layout)
+        self.maker = maker_for(config, info, layout, source)
         self.columns = recognise(layout, sample, self.table.name, self.maker.needs_reference)
         self.has_images = any(
             has_image_column(row, layout) or has_image_parts(get(row, self.columns.prompt)) for row in sample
         )
         if self.has_images and could_see(config, info):
             use_images(config, info)
-            self.maker = PromptMaker(config, info, layout)  # the processor may bring a chat template
+            self.maker = maker_for(config, info, layout, source)  # the processor may bring a chat template
         self.shows_images = self.has_images and info.images.processor is not None
         self._bad_images = 0
         self._most_bad_images = min(

@@ -19,7 +19,8 @@ from learner.policy.model_info import ModelInfo
 
 from .columns import recognise
 from .doubts import doubts_about, log_doubt
-from .prompts import PromptMaker, Unusable
+from .makers import maker_for
+from .prompts import Unusable
 from .source import DataSource
 
 log = structlog.get_logger()
@@ -46,13 +47,14 @@ class TrainingData:
         self.skipped: dict[str, int] = {}
         """Counts of skipped rows, by reason. A row counts again in each epoch."""
         self.weights = [source.weight or len(rows) for source, rows in zip(train, self.sources, strict=True)]
+        self._supervised = [source.supervised for source in train]
         self._weighted = any(source.weight for source in train)
         self._epochs, self._shuffle = config.epochs, config.data.shuffle
         self._drawn = [0] * len(train)
         self._given = [0] * len(train)
         self._passed_over = self._repeated = 0
         """Rows that the curriculum left out, and that it drew out of turn."""
-        self._submitted = PromptMaker(config, info, config.data.layout())
+        self._submitted = maker_for(config, info, config.data.layout())
         shares = [round(weight / sum(self.weights), 12) for weight in self.weights]
         order = [config.run.seed, self._shuffle, shares, [s.table.fingerprint for s in self.sources]]
         order += [info.tokenizer.chat_template] if config.model.chat_template else []
@@ -69,8 +71,9 @@ class TrainingData:
             epoch, place = divmod(self._drawn[turn], len(source))
             index = source.shuffled(place, epoch) if self._shuffle else place
             self._drawn[turn] += 1
-            draw = choose(self._first_rows[turn] + index, self.part_of(turn), epoch) if choose else None
-            if choose and not draw:
+            chooser = None if self._supervised[turn] else choose  # an example has no rewards to go by
+            draw = chooser(self._first_rows[turn] + index, self.part_of(turn), epoch) if chooser else None
+            if chooser and not draw:
                 self._passed_over += 1
             elif prompt := self._give(turn, index, draw):
                 return prompt

@@ -1,12 +1,14 @@
 """When the held-out sets are evaluated, and what is kept of the results."""
 
+from collections.abc import Callable
+
 import structlog
 
 from common.caller import for_callbacks
 from common.config.fields import suggestion
 from common.errors import InputError
 from common.messages import Prompt
-from learner.algorithms import REPORTING
+from learner.algorithms import MINIMISED, REPORTING, parts_of
 from learner.evaluation.early_stopping import EarlyStopping
 from learner.evaluation.pass_rates import pass_rate_records
 from learner.evaluation.round import Evaluation, evaluation_hash
@@ -21,6 +23,11 @@ from learner.trainer import Trainer
 log = structlog.get_logger()
 
 
+def _goodness(result: Evaluated, key: str) -> float:
+    """The metric, with the sign that makes higher better."""
+    return -result.metrics[key] if key.endswith(MINIMISED) else result.metrics[key]
+
+
 class Evaluator:
     """Only the main thread calls it."""
 
@@ -30,8 +37,10 @@ class Evaluator:
         config = self._config = state.ledger.config
         self._prompts, self._state = prompts, state
         self._trainer, self._folder = trainer, folder
+        self.before_sampling: Callable[[], None] = lambda: None
+        """Called as each evaluation begins."""
         self._unreported: dict[str, float] = {}
-        self._objective = REPORTING[config.algorithm.name].objective
+        self._objective = next(filter(None, (REPORTING[part].objective for part in parts_of(config))), "")
         self._hash = evaluation_hash(config, prompts)
         self._early_stopping = EarlyStopping(state, f"{self._hash} {config.evaluation.best_metric}")
 
@@ -67,7 +76,13 @@ class Evaluator:
             return
         self._begin()
         # The weights that are kept, or that the run ends with, must be those that were scored.
-        if self._config.learner.keep_best_model or self._config.evaluation.early_stopping:
+        # And a held-out loss is measured on the learner's weights, at the evaluation's end.
+        config = self._config
+        if (
+            config.learner.keep_best_model
+            or config.evaluation.early_stopping
+            or config.algorithm.needs.examples
+        ):
             self._wait()
             self._unreported = self._finish("during")
 
@@ -98,6 +113,7 @@ class Evaluator:
 
     def _begin(self) -> Evaluation:
         state = self._state
+        self.before_sampling()
         with state.changed:
             state.evaluation = evaluation = Evaluation(self._config, self._prompts, state.ledger.version)
             if self._config.algorithm.needs.world_model:  # only a search shows what that has learned
@@ -129,7 +145,7 @@ class Evaluator:
         key = self._deciding_key(result)
         self._keep_if_best(result, key)
         if key and label != "after":
-            self._early_stopping.note(result.step, result.metrics[key])
+            self._early_stopping.note(result.step, _goodness(result, key))
             if self._state.stopped_early:  # so this one is the final one
                 result = result.model_copy(update={"label": "after"})
         if result.label != "during":
@@ -190,7 +206,7 @@ class Evaluator:
             aside = folder.with_name(f"best-{step_name(former.step)}")
             if folder.exists() and not aside.exists():
                 folder.rename(aside)
-        if key and (best is None or result.metrics[key] > best.metrics.get(key, -float("inf"))):
+        if key and (best is None or key not in best.metrics or _goodness(result, key) > _goodness(best, key)):
             shown = {"best": result} | ({"before": before} if (before := self._earlier("before")) else {})
             self._trainer.save_model(ModelCard(self._config, result.step, shown), folder)
             self._state.commit(result.model_copy(update={"label": "best"}))

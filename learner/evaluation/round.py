@@ -54,6 +54,11 @@ def evaluation_hash(config: Config, prompts: dict[str, list[Prompt]]) -> str:
     for name in sorted(prompts):
         for prompt in prompts[name]:
             digest.update(prompt.identity(of_episode=True) + repr(prompt.reference).encode())
+            if teaching := prompt.teaching:
+                digest.update(
+                    teaching.teacher.encode()
+                    + (b"" if teaching.hinted is None else teaching.hinted.tobytes())
+                )
     return digest.hexdigest()[:16]
 
 

@@ -100,7 +100,7 @@ class Dispatcher:
                 groups += state.evaluation.issue(state.ledger.version, state.ledger.rewinds)
             if not groups:
                 state.changed.wait(0.5)
-        self._send(groups)
+        self._send([group for group in groups if state.is_for_workers(group)])
         if time.monotonic() > self._next_repair:
             self._repair()
 

@@ -213,7 +213,10 @@ class Ledger(Message):
             left_over = waiting + max(0, ready - size)
             if left_over and self._too_late(oldest, place=left_over - 1, version=self.version + 1):
                 return None
-        return sorted(self.ready.values(), key=lambda scored: scored.group.oldest_version)[:size]
+        # An example arrives only when its turn has come, and must not then queue behind later tasks.
+        return sorted(
+            self.ready.values(), key=lambda s: (s.group.oldest_version, not s.group.task.is_example)
+        )[:size]
 
     def _too_late(self, oldest: int, *, place: int, version: int) -> bool:
         """Whether a group at this place in the queue would be over `max_staleness` when its turn comes."""

@@ -49,9 +49,9 @@ class Roster:
 
     def metrics(self) -> dict[str, float]:
         """The workers' recent throughput, and the share of their time spent waiting or paused."""
-        generators, rewards = (
+        generators, rewards, teachers = (
             [seen.rates for seen in self.workers(role).values() if seen.status.ready and seen.rates]
-            for role in ("generator", "reward")
+            for role in ("generator", "reward", "teacher")
         )
         metrics = {}
         if generators:
@@ -60,6 +60,9 @@ class Roster:
             metrics["perf/generator_paused_ratio"] = _share(generators, "paused_s")
         if rewards:
             metrics["perf/reward_waiting_ratio"] = _share(rewards, "waiting_s")
+        if teachers:
+            metrics["perf/teacher_tokens_per_s"] = sum(rates.get("tokens", 0) for rates in teachers)
+            metrics["perf/teacher_waiting_ratio"] = _share(teachers, "waiting_s")
         return metrics
 
     def stuck_generators(self, version: int, seconds: float) -> list[WorkerStatus]:

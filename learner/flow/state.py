@@ -76,7 +76,12 @@ class State:
     def waiting(self) -> dict[str, Group]:
         """Every task that is with the workers, evaluation's included."""
         with self.changed:
-            return self.ledger.waiting | (self.evaluation.waiting if self.evaluation else {})
+            groups = self.ledger.waiting | (self.evaluation.waiting if self.evaluation else {})
+            return {task_id: group for task_id, group in groups.items() if self.is_for_workers(group)}
+
+    def is_for_workers(self, group: Group) -> bool:
+        """The learner answers the others itself. See `learner/supervised/`."""
+        return self.ledger.config.samples and not group.task.is_example
 
     def repeat(self, action: Callable[[], None], pause_s: float = 0) -> None:
         """Call `action` again and again in a thread of its own. Its error ends the run."""

@@ -5,6 +5,7 @@ import numpy as np
 from common.messages import Completion, Group, Task
 from common.sampling import KEPT_IDS, TOP_IDS, TOP_LOGPS, UNUSED, SamplingOptions
 from common.segments import Segment
+from common.teaching import TEACHER_LOGPS
 
 
 def group_fault(group: Group, task: Task, vocabulary: int, version: int) -> str | None:
@@ -25,7 +26,15 @@ def group_fault(group: Group, task: Task, vocabulary: int, version: int) -> str 
         for segment in completion.segments:
             if fault := _report_fault(segment, task.options, vocabulary):
                 return fault
+            if task.teacher and not _is_taught(segment):
+                return f"a completion's {TEACHER_LOGPS} are missing, or are no log-probs"
     return None
+
+
+def _is_taught(segment: Segment) -> bool:
+    logps = segment.arrays.get(TEACHER_LOGPS)
+    is_vector = logps is not None and logps.dtype == np.float32 and logps.ndim == 1
+    return logps is not None and is_vector and bool(-np.inf < logps.min() <= logps.max() <= 1e-3)
 
 
 def _token_fault(completion: Completion, vocabulary: int) -> str | None:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal
 
-Cause = Literal["learner", "generator", "in_flight", "straggler", "reward", "prompts"]
+from common.keys import TEACHER_QUEUE
+
+Cause = Literal["learner", "generator", "in_flight", "straggler", "teacher", "reward", "prompts"]
 
 _WINDOW_S = 120
 _WINDOW_STEPS = 5
@@ -28,6 +30,7 @@ _WAITS: dict[Cause, tuple[str, str]] = {
         "its oldest groups",
         "others are ready, so raise algorithm.max_staleness, or remove the slowest generator",
     ),
+    "teacher": ("a teacher's log-probs", "add teachers, on cores or GPUs of their own"),
     "reward": ("scores", "add reward workers, or raise the reward's concurrency"),
     "prompts": ("prompts", "submit more"),
 }
@@ -49,6 +52,9 @@ def cause_of_wait(with_workers: int, batch_is_ready: bool, queues: dict[str, dic
     sampling, scoring = sum(tasks.values()), sum(rollouts.values())
     if not with_workers:
         return "prompts"
+    teaching = sum(sum(depth.values()) for name, depth in queues.items() if name.startswith(TEACHER_QUEUE))
+    if teaching > max(sampling, scoring):
+        return "teacher"
     if scoring > sampling:
         return "reward"
     if not sampling and any(scored.values()):

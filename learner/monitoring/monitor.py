@@ -107,6 +107,7 @@ class Monitor:
             "ledger": ledger.counts(),
             "ready": len(ledger.ready) - (self._state.running_batch or 0),
             "submitted": len(ledger.submitted),
+            "roles": self._config.roles,
             "workers": [
                 {"name": name, **seen.status.model_dump(), "rates": seen.rates}
                 for name, seen in sorted(workers.items())
@@ -124,7 +125,7 @@ class Monitor:
         if starting or batch == []:
             return  # loading, and the evaluations before and after, say nothing about the steps
         cause: Cause = "learner"
-        if not batch and state.running_batch is None:
+        if not batch and state.running_batch is None and not self._config.algorithm.needs.examples:
             full = len(ledger.ready) >= self._config.learner.groups_per_step
             cause = cause_of_wait(len(ledger.waiting), full, self.roster.queues)
         generators = self.roster.workers("generator").values()
@@ -143,11 +144,13 @@ class Monitor:
                 "Start it again, or give it more memory. The run then goes on by itself.",
             )
             return  # nothing is known of the workers
-        for role, name in ROLE_NAMES.items():
-            if not roster.workers(role) and now - self._began > timeout_s:
+        for role in self._config.roles if now - self._began > timeout_s else ():
+            if missing := self._missing(role):
                 advice = f"Start one with `rollstream {role}`, or read the log of the last one."
-                yield Alert(f"no_{role}", f"no live {name}, so the learner waits", advice)
-        if stuck := roster.stuck_generators(state.ledger.version, _STUCK_GENERATOR_TIMEOUTS * timeout_s):
+                yield Alert(f"no_{role}", f"no live {missing}, so the learner waits", advice)
+        # Under training on examples, generators get only the versions that are evaluated.
+        version = state.ledger.version if state.evaluation or not self._config.algorithm.needs.examples else 0
+        if stuck := roster.stuck_generators(version, _STUCK_GENERATOR_TIMEOUTS * timeout_s):
             names = ", ".join(f"{each.host} pid {each.pid} on {each.version}" for each in stuck)
             said = next((f": {each.trouble}" for each in stuck if each.trouble), "")
             yield Alert(
@@ -166,6 +169,15 @@ class Monitor:
                 "no prompts are left, so the learner waits",
                 "Add some with `rollstream submit`.",
             )
+
+    def _missing(self, role: str) -> str:
+        """What the run lacks of this role, if anything. Each teacher model needs a process."""
+        live = self.roster.workers(role).values()
+        if role != "teacher":
+            return "" if live else ROLE_NAMES[role]
+        served = {key for worker in live for key in worker.status.teachers}
+        names = [teacher.model.name for key, teacher in self._config.teachers.items() if key not in served]
+        return f"teacher for {' or '.join(names)}" if names else ""
 
     def _log(self, alerts: list[Alert], now: float) -> None:
         """An alert that comes and goes near its limit is logged no more often than one that stays."""

@@ -6,6 +6,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple
 
+from learner.algorithms import MINIMISED
 from learner.monitoring.history import Line
 
 _FAR = 0.5
@@ -40,6 +41,7 @@ class Trend:
         self.collapse = ""
         """A description, while the latest window is a collapse."""
         self._metric, self._window = metric, window
+        self._sign = -1 if metric in MINIMISED else 1
         self._points: deque[_Point] = deque(maxlen=(2 * _LONGEST_LEVEL + 1) * window)
         self._first: list[_Point] = []
         self._best = _Level(-math.inf, 0, 0)
@@ -49,7 +51,7 @@ class Trend:
             return
         sampled_by = int(line["step"] - 1 - line.get("sample/staleness_max", 0))
         lowest = line.get("reward_min") if self._metric.endswith("reward") else None
-        self._points.append(_Point(value, lowest, sampled_by))
+        self._points.append(_Point(self._sign * value, lowest, sampled_by))
         points, window = list(self._points), self._window
         if len(points) < 2 * window:
             return
@@ -67,7 +69,9 @@ class Trend:
         limit = max(_FAR * (best.mean - floor), _STANDARD_ERRORS * error, 1e-9 * abs(best.mean))
         if best.mean - now <= _HEALTHY * limit:
             self.healthy_step = max(self.healthy_step, recent[0].sampled_by)
-        fell = f"{self._metric} fell from {best.mean:.3g} to {now:.3g} (the mean of {window} steps)"
+        moved, sign = "fell" if self._sign > 0 else "rose", self._sign
+        fell = f"{self._metric} {moved} from {sign * best.mean:.3g} to {sign * now:.3g}"
+        fell += f" (the mean of {window} steps)"
         self.collapse = fell if best.mean - now > limit else ""
 
 

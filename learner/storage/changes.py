@@ -7,10 +7,12 @@ from common.config import Config
 from common.config.saved import leaves
 from common.errors import InputError
 
-# These decide the weights' shape or which prompt comes when. A file may move: its content is checked.
+# These decide the weights' shape, which prompt comes when, or who teaches the tasks in flight.
+# A file may move: its content is checked.
 _FIXED = re.compile(
     r"model\.(?!chat_template)|run\.(seed|branch_from)|images\.(processor|train_tower)|algorithm\.name"
     r"|algorithm\.\w+\.world_model\.(encoder|width|layers|heads)"
+    r"|teacher\.(name|revision|options|hint_column)"
     r"|data\.(?!eval|epochs|curriculum|submitted|max_submitted|max_prompt_tokens|train\.\d+\.path)"
 )
 

@@ -20,13 +20,14 @@ from learner.algorithms import REPORTING
 from learner.flow.ledger import Evaluated
 
 _SECTIONS = {"model", "data", "rewards", "environment", "sampling", "algorithm", "learner", "evaluation"}
+_SECTIONS |= {"teacher"}
 _ALWAYS = {
     "run": {"seed"},
     "sampling": {"group_size", "max_new_tokens", "temperature"},
     "algorithm": {"name", "max_staleness"},
     "learner": {"groups_per_step", "learning_rate", "optimizer"},
 }
-_FREE_TEXT = re.compile(r"(^|\.)(\w*args|\w*options|system_prompt|template)(\.|$)|^data\.(.+\.)?tools")
+_FREE_TEXT = re.compile(r"(^|\.)(\w*args|\w*options|system_prompt|\w*template)(\.|$)|^data\.(.+\.)?tools")
 _SCORES = re.compile(r"reward|reward_change|rewards/.+/mean|pass@\d+")
 
 
@@ -69,7 +70,12 @@ class ModelCard:
             library_name="peft" if is_adapter else "transformers",
             model_name=f"{PurePosixPath(model).name}-{config.algorithm.name}",
             pipeline_tag="text-generation",
-            tags=["rollstream", "reinforcement-learning", config.algorithm.name, *["lora"] * is_adapter],
+            tags=[
+                "rollstream",
+                *["reinforcement-learning"] * (not config.algorithm.needs.examples),
+                config.algorithm.name,
+                *["lora"] * is_adapter,
+            ],
         )
 
     def _scores(self, name: str, step: int) -> dict[str, float]:
@@ -95,7 +101,7 @@ class ModelCard:
         config = self.config
         changed = config.model_dump(mode="json", include=_SECTIONS, exclude_defaults=True)
         settings = dict(_flat(changed)) | dict(_flat(config.model_dump(mode="json", include=_ALWAYS)))
-        if config.algorithm.needs.search is None:
+        if config.algorithm.needs.search is None and not config.algorithm.needs.examples:
             settings["algorithm.loss"] = config.algorithm.loss_name
         return {key: _public(key, value) for key, value in settings.items() if not key.endswith(".folder")}
 

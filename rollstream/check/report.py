@@ -20,7 +20,7 @@ from common.config import Config
 from common.errors import InputError
 from common.logs import printable
 from common.messages import Prompt, Settings, Task
-from learner.algorithms import REPORTING, make_algorithm
+from learner.algorithms import REPORTING, make_algorithm, parts_of
 from learner.data.columns import as_text
 from learner.data.held_out import read_held_out
 from learner.data.prompts import prompt_limit
@@ -34,6 +34,7 @@ from learner.policy.memory_plan.machine import read_machine
 from learner.policy.model_info import ModelInfo, load_model_info
 from learner.policy.optimizer.choice import choose_optimizer
 from learner.storage.hub_commits import recorded_commits
+from learner.teaching.check import check_teachers
 from learner.world_model.files import load_encoder
 from rollstream.check.attacks import Attack, Target
 from rollstream.check.memory import estimate_memory, report_plan
@@ -64,7 +65,11 @@ def examine(config: Config, paid: bool = False) -> Report:
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     optimizer = choose_optimizer(config, code, info, device, ranks)
     layout = Layout(
-        config, info, read_machine(ranks, config.generator.replicas), None, optimizer.bytes_per_weight
+        config,
+        info,
+        read_machine(ranks, config.generator.replicas * config.samples),
+        None,
+        optimizer.bytes_per_weight,
     )
     plan = report_plan(layout)
     doubts: list[str] = []
@@ -76,6 +81,7 @@ def examine(config: Config, paid: bool = False) -> Report:
         layout = Layout(config, info, layout.machine, None, optimizer.bytes_per_weight)
         plan = report_plan(layout)
 
+    check_teachers(config, info)
     examples = [prompt for found in surveys for prompt in found.examples]
     of_sets = [Target(p, name) for name, (some, _) in held_out.items() for p in some[:_HELD_OUT_EXAMPLES]]
     first = [Target(prompt, None) for prompt in examples] + of_sets
@@ -117,10 +123,11 @@ def examine(config: Config, paid: bool = False) -> Report:
         "memory": estimate_memory(layout, max(lengths, default=limit)),
         "memory_plan": plan,
     }
-    if check_algorithm := REPORTING[config.algorithm.name].check:
-        title, lines, facts, warnings = check_algorithm(config, info.tokenizer, tried)
-        report |= {config.algorithm.name: facts, "algorithm_text": {title: lines}}
-        doubts = warnings + doubts
+    for name in parts_of(config):
+        if check_algorithm := REPORTING[name].check:
+            title, lines, facts, warnings = check_algorithm(config, info.tokenizer, tried)
+            report |= {name: facts, "algorithm_text": report.get("algorithm_text", {}) | {title: lines}}
+            doubts = warnings + doubts
     return {**report, "warnings": _warnings(report, surveys) + doubts + plan["warnings"]}
 
 

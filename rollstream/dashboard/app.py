@@ -24,7 +24,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from learner.algorithms import OBJECTIVES
+from learner.algorithms import MINIMISED, OBJECTIVES
 from rollstream.dashboard.curves import Curves
 from rollstream.dashboard.prometheus import exposition
 from rollstream.dashboard.samples import Filter, Place, list_groups, one_group
@@ -103,7 +103,7 @@ def make_app(folder: Path, host_names: Collection[str]) -> Starlette:
 def _status(folder: Path) -> Response:
     if status := read_folder(folder):
         status["problems"] = [each | {"headline": headline(each["error"])} for each in status["problems"]]
-        status["objectives"] = OBJECTIVES
+        status["objectives"], status["minimised"] = OBJECTIVES, MINIMISED
     command = shlex.join(["rollstream", "dashboard", str(folder)])
     return _json({"dir": str(folder), "command": command, "now": time.time(), "status": status})
 

@@ -58,9 +58,9 @@ def _of_workers(status: Status) -> Iterator[Sample]:
     live = Counter(worker["role"] for worker in status["workers"])
     # A silent learner is probably restarting, and generators are slow to start again.
     wanted = (status["bottleneck"] or {}).get("generators_wanted", max(1, live["generator"]))
-    ended = status["phase"] not in ("running", "silent")
+    ended = status["phase"] not in ("running", "silent") or status.get("roles") == []
     yield "generators_wanted", "Generators that the run can use.", 0 if ended else wanted, {}
-    for role in ("generator", "reward"):
+    for role in ("generator", "reward", *["teacher"] * ("teacher" in status.get("roles", ()))):
         yield "workers", "Live workers.", live[role], {"role": role}
     for worker in status["workers"]:
         labels = {"role": worker["role"], "worker": worker["name"]}

@@ -11,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from common.logs import configure_logs, render_for_people, write_line
 
+_FIGURES = ("reward", "bound", "loss", "kl", "staleness")
 _STEP_LINES = 20
 _STEPS_WITHOUT_END = 1000
 _IGNORE_CLOSED_TERMINAL = contextlib.suppress(OSError)
@@ -58,7 +59,7 @@ class Display:
     def _advance(self, event: dict[str, Any]) -> None:
         if not self._progress.tasks[0].visible:  # steps before a resume say nothing about speed
             self._progress.reset(self._bar, completed=event["step"], total=event["steps"], visible=True)
-        figures = [f"{name} {event[name]:.3g}" for name in ("reward", "bound", "staleness") if name in event]
+        figures = [f"{name} {event[name]:.3g}" for name in _FIGURES if name in event]
         self._progress.update(self._bar, completed=event["step"], description="  ".join(figures))
 
     def _print(self, line: str) -> None:

@@ -21,7 +21,7 @@ from learner.monitoring.phase import FAILURE_FILE, recording_end
 from rollstream.launch.children import ROLLSTREAM, Child
 from rollstream.launch.display import Display
 from rollstream.launch.private_redis import SOCKET, has_clients, server_command
-from rollstream.launch.shares import count_cores, find_gpus, share
+from rollstream.launch.shares import count_cores, engines, find_gpus, share
 from rollstream.run_status import read_folder
 
 log = structlog.get_logger()
@@ -51,6 +51,8 @@ class _Launcher:
         self._crashes: dict[Child, list[float]] = defaultdict(list)
         self._restart_at: dict[Child, float] = {}
         self._given_up: set[Child] = set()
+        self._teachers: dict[Child, str] = {}
+        """The id of the model that each teacher runs."""
         self._failure_file = folder / "failure"
         self._last_step = -float("inf")
         self._signals = 0
@@ -84,7 +86,7 @@ class _Launcher:
         raise _error_of(learner) if learner.error else Signalled(RUN_STOPPED)
 
     def _start(self, redis_url: str | None) -> None:
-        learner_share, *generator_shares = share(self._config, count_cores(), find_gpus())
+        learner_share, *engine_shares = share(self._config, count_cores(), find_gpus())
         # A restarted learner must get these settings, whatever has become of the user's file.
         settings = self._folder / "config.yaml"
         settings.write_text(dump_config(self._config), encoding="utf-8")
@@ -97,10 +99,16 @@ class _Launcher:
         self._start_role(
             "learner", env | learner_share | {FAILURE_FILE: str(self._failure_file)}, str(settings)
         )
-        self._start_role("reward", env)
-        env = env | {EXPECTED_ENGINE: self._config.generator.engine}
-        for generator_share in generator_shares:
-            self._start_role("generator", env | generator_share)
+        if "reward" in self._config.roles:
+            self._start_role("reward", env)
+        for teacher, variables in zip(engines(self._config), engine_shares, strict=True):
+            if teacher:
+                self._start_role("teacher", env | variables, f"--model={teacher}")
+                self._teachers[self._children[-1]] = teacher
+            else:
+                self._start_role(
+                    "generator", env | variables | {EXPECTED_ENGINE: self._config.generator.engine}
+                )
 
     def _start_redis(self) -> str:
         command, url = server_command(self._folder)
@@ -147,10 +155,14 @@ class _Launcher:
 
     def _has_replacement(self, child: Child) -> bool:
         """Whether another worker can do its work: one of ours, or one that was added by hand."""
-        ours = [other for other in self._children if other.role == child.role]
+        model = self._teachers.get(child)
+        ours = [
+            each for each in self._children if (each.role, self._teachers.get(each)) == (child.role, model)
+        ]
         pids = {pid for other in ours for pid in other.pids}
         workers = (read_folder(Path(self._config.run.dir)) or {}).get("workers", [])
-        by_hand = any(w["role"] == child.role and w["ready"] and w["pid"] not in pids for w in workers)
+        alike = [w for w in workers if w["role"] == child.role and (not model or model in w["teachers"])]
+        by_hand = any(worker["ready"] and worker["pid"] not in pids for worker in alike)
         return by_hand or bool(set(ours) - self._given_up - {child})
 
     def _plan_restart(self, child: Child) -> None:
@@ -180,7 +192,7 @@ class _Launcher:
         for child in self._children:
             if child.role != "redis":
                 child.signal(signal.SIGTERM)
-        _wait(lambda: not self._alive("generator", "reward") or self._signals > signals, _WORKER_GRACE_S)
+        _wait(lambda: not self._alive(*ROLE_NAMES) or self._signals > signals, _WORKER_GRACE_S)
         _wait(lambda: not self._alive("learner") or self._signals > signals, _LEARNER_GRACE_S)
         # Workers that were added by hand must see the end.
         if (url := self._private_redis) and not self._signals:

@@ -16,17 +16,19 @@ from rollstream.launch.other_ranks import other_ranks
 from rollstream.launch.threads import Threads
 
 
-def run_worker(role: Role, redis_url: str, run_name: str) -> None:
+def run_worker(role: Role, redis_url: str, run_name: str, model: str = "") -> None:
     configure_logs(role)
     threads = Threads(role)
     warn_in_container()
-    worker = Worker(Connection(redis_url), role, run_name)
+    worker = Worker(Connection(redis_url), role, run_name, model)
     with lasting_imports():
         if role == "generator":
             from actors.engines import import_ahead
             from actors.generator import generate as work
 
             import_ahead()
+        elif role == "teacher":  # It imports torch only once the run turns out to have a teacher.
+            from actors.teacher import teach as work
         else:
             from actors.reward_worker import score_rollouts as work
 

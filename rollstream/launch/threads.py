@@ -1,6 +1,6 @@
 """How many threads a role takes when nobody has set `OMP_NUM_THREADS`.
 
-Each rank and generator holds a locked file in the user's cache folder, which Compose's containers share.
+Each rank and engine holds a locked file in the user's cache folder, which Compose's containers share.
 So a role can count the others that run on its cores.
 """
 
@@ -24,7 +24,7 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 class Threads:
     """Make it before torch is imported, and call `take_share` once the other roles have had time to start."""
 
-    def __init__(self, role: Literal["learner", "generator", "reward"]) -> None:
+    def __init__(self, role: Literal["learner", "generator", "reward", "teacher"]) -> None:
         self._role, self._host = role, socket.gethostname()
         self._chosen = bool(os.environ.get("OMP_NUM_THREADS"))
         if not self._chosen:
@@ -35,11 +35,17 @@ class Threads:
         self._folder, self._cores = cache / "rollstream" / "roles", _name_of_cores()
         with contextlib.suppress(OSError):  # without a cache folder, a role counts only itself
             self._neighbours()
-            if role != "reward":  # a reward worker mostly waits
+            if role in ("learner", "generator"):  # a reward worker mostly waits
                 self._announce()
+        self._is_announced = role != "teacher"
+        """A teacher counts only once it has joined a run, since many runs have no use for it."""
 
     def take_share(self, taking_turns: bool = False) -> None:
         """Set the thread count. With `taking_turns` (on-policy), only roles of one kind divide the cores."""
+        if not self._is_announced:
+            self._is_announced = True
+            with contextlib.suppress(OSError):
+                self._announce()
         if self._chosen:
             return
         hosts = [host for role, host in self._neighbours() if role == self._role or not taking_turns]

@@ -73,8 +73,9 @@ class Cell:
             )
 
     def _add_step(self, metrics: dict[str, float]) -> None:
-        # An algorithm without rewards reports the bound that it raises.
-        key = "reward" if "reward" in metrics else next((k for k in metrics if k.endswith("/bound")), "")
+        # An algorithm without rewards reports the bound that it raises, or the loss or KL that it lowers.
+        own = (name for name in metrics if re.fullmatch(r"\w+/(bound|loss|kl)", name))
+        key = "reward" if "reward" in metrics else next(own, "")
         if key and math.isfinite(metrics[key]):
             self._metric = key
             self._training.append((metrics["step"], metrics[key]))

@@ -10,8 +10,8 @@ from learner.algorithms import ALGORITHMS
 ROOT = Path(__file__).resolve().parents[2]
 SETTINGS = ("common/config/", "rollstream/starter.py")  # the second writes a user's first config
 REGISTRY = "learner/algorithms/__init__.py"
-BUILT_ON = {"grpo": ["gdpo", "jepo"]}
-"""GDPO and JEPO's hybrid are subclasses of GRPO."""
+BUILT_ON = {"grpo": ["gdpo", "jepo", "sft", "distill"]}
+"""These are subclasses of GRPO, or are combined with one."""
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)

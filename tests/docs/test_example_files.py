@@ -90,6 +90,7 @@ def test_the_example_passes_check(project, model, name):
         file, model = with_pictures(file, project.folder), make_vision_model(project.folder / "vision")
     config = load_config(file)
     overrides += [f"model.name={model}", *local_data(config.data, project.folder)]
+    overrides += [f"teacher.name={model}"] * bool(config.teachers)
     report = json.loads(project.start("check", file, *overrides, "--json").finish().stdout)
     assert report["examples"] and report["skipped"] == {}
     assert not report["jepo"] or report["jepo"]["marker_is_known"]

@@ -88,6 +88,7 @@ SEAMS = {
     "engine.draw_tokens": "actors.engines.transformers.sampler:draw",
     "vllm.read_weights": "actors.engines.vllm.worker:_read",
     "episode.append_tokens": "actors.environments.running:RunningEpisode.append",
+    "teacher.grade": "actors.teacher:with_teacher_logps",
     "reward_worker.main": "actors.reward_worker:score_rollouts",
     "scorer.close": "actors.scoring.scorer:Scorer.close",
     # Libraries

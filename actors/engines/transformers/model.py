@@ -77,7 +77,13 @@ def _base(start: EngineStart) -> Any:
     config = AutoConfig.from_pretrained(start.folder, **where)
     dtype = getattr(torch, settings.dtype)
     model = loading.load_model(
-        start.folder, config, dtype, strict=True, images=settings.config.images.wanted, **where, **kernels
+        start.folder,
+        config,
+        dtype,
+        strict=not start.frozen,
+        images=settings.config.images.wanted,
+        **where,
+        **kernels,
     )
     loading.fix_rotary_frequencies(model, settings.config.longest_sequence)
     return model

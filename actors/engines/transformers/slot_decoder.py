@@ -126,12 +126,14 @@ class SlotDecoder:
         token_ids, at = self._tensor(tree.token_ids), self._tensor(tree.positions)
         keep = len(token_ids) - last
         images = table.inputs(token_ids[None], tree.paths) if table else None
-        masks = self._tree_masks(tree, images)
+        masks = self._tree_masks(tree, images) if images or len(endings) > 1 else None
         logits = self._forward(token_ids[None], at[None], masks, keep, images, cached=False)[0]
-        log_probs = logits.float().log_softmax(-1)
+        # In parts, because a float32 copy of a long completion's logits may not fit.
+        totals = torch.cat([part.float().logsumexp(-1) for part in logits.split(_PACKED_TOKENS)])
+        rows = (self._tensor(path[last:]) - last for path in tree.paths)
         return [
-            log_probs[self._tensor(path[last:]) - last, self._tensor(ending)].tolist()
-            for path, ending in zip(tree.paths, endings, strict=True)
+            (logits[own, self._tensor(ending)].float() - totals[own]).tolist()
+            for own, ending in zip(rows, endings, strict=True)
         ]
 
     def move(self, source: int, target: int, length: int) -> None:

@@ -39,7 +39,8 @@ def gpu_cache_bytes(start: EngineStart, card_bytes: int, capacity: int, batched_
     split = options.get("tensor_parallel_size", 1)
     cards = split * options.get("pipeline_parallel_size", 1)
     parts: Counter[str] = Counter()  # the weights in each block, and in each tensor outside the blocks
-    for name, shape in tensor_shapes(start.folder / WEIGHTS_FILE).items():
+    files = start.folder.glob("model*.safetensors") if start.frozen else [start.folder / WEIGHTS_FILE]
+    for name, shape in (pair for file in files for pair in tensor_shapes(file).items()):
         parts[re.sub(r"(\.\d+)\..*", r"\1", name)] += math.prod(shape)
     offloaded = options.get("cpu_offload_gb", 0) * 2**30
     others = (

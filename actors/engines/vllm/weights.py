@@ -1,4 +1,4 @@
-"""The three ways in which a version reaches vLLM: as a whole model, as an adapter, or merged."""
+"""How a version reaches vLLM: as a whole model, as an adapter, or merged. A teacher's never changes."""
 
 from pathlib import Path
 from typing import Any
@@ -104,7 +104,20 @@ class MergedAdapter(Weights):
         save_file(dict(in_checkpoint_layout(model, merge(model, base_names(model)))), self.model_file)
 
 
+class Frozen(Weights):
+    """vLLM's own loader reads the folder, once."""
+
+    def __init__(self, start: EngineStart) -> None:
+        self.model_file = start.folder
+        self.arguments = {"model": str(start.folder), "load_format": "auto", "model_loader_extra_config": {}}
+
+    async def verify(self, llm: Any) -> None:
+        """There will be no swap."""
+
+
 def choose_weights(start: EngineStart) -> Weights:
+    if start.frozen:
+        return Frozen(start)
     if not start.settings.adapter_config:
         return Weights(start)
     reason = reason_to_merge(read_config(start), tensor_shapes(start.folder / _ADAPTER))

@@ -11,9 +11,11 @@ export function showOverview({ status, now, dir }) {
       " yet. Loading a model can take minutes; this page follows by itself."));
     return;
   }
-  // Some algorithms maximise another metric than the reward.
+  // Some algorithms optimise another metric than the reward. Others' objectives may be mixed in beside it.
+  const own = Object.entries(status.objectives).filter(([name]) => name.startsWith(`${status.algorithm}/`));
   // Under a curriculum, the reward of the drawn prompts falls whenever easy ones retire.
-  const titles = { ...status.objectives, "curriculum/reward": "Reward of all rows", reward: "Reward" };
+  const titles = { ...Object.fromEntries(own), "curriculum/reward": "Reward of all rows", reward: "Reward", ...status.objectives };
+  for (const trend of status.trends) trend.lowerIsBetter = status.minimised?.some((name) => trend.metric.endsWith(name));
   const [main] = Object.keys(titles).flatMap((name) => status.trends.filter(({ metric }) => metric === name));
   fill(byId("tiles"),
     progress(status, now),
@@ -35,9 +37,10 @@ function progress({ phase, step, steps, step_s, time }, now) {
     el("p", [step_s && `${duration(step_s)} a step`, when].filter(Boolean).join(", ") || "no step yet"));
 }
 
-function change({ first, last }) {
+function change({ first, last, lowerIsBetter }) {
   if (first == null) return figure(last);
-  const direction = last > first ? "good" : last < first ? "bad" : "";
+  const gain = lowerIsBetter ? first - last : last - first;
+  const direction = gain > 0 ? "good" : gain < 0 ? "bad" : "";
   return [el("small", `${figure(first)} → `), el(`span.${direction}`, figure(last))];
 }
 
@@ -81,7 +84,7 @@ function health({ phase, warnings, problem_counts, ledger }) {
 }
 
 function pipeline(status) {
-  const { bottleneck, queues, metrics } = status;
+  const { bottleneck, queues, metrics, roles = ["generator", "reward"] } = status;
   const live = status.phase === "running";
   const stage = (role, title, ...body) => {
     const limit = bottleneck?.role === role;
@@ -98,11 +101,14 @@ function pipeline(status) {
     : live ? sentence(bottleneck.text) : `While it last ran: ${bottleneck.text}.`;
   return [
     el("p.verdict", el("strong", "Pipeline"), verdict),
-    live && el("div.flow",
-      queue("tasks", waiting("tasks"), waiting("evaluation-tasks")),
-      workers("generator", "Generators"),
-      queue("rollouts", waiting("rollouts")),
-      workers("reward", "Reward workers"),
+    live && el(`div.flow.roles-${roles.length}`,
+      roles.includes("generator") && [
+        queue("tasks", waiting("tasks"), waiting("evaluation-tasks")),
+        workers("generator", "Generators")],
+      roles.includes("teacher") && [
+        queue("teacher", sum(Object.keys(queues).filter((name) => name.startsWith("teacher-")).map(waiting))),
+        workers("teacher", "Teachers")],
+      roles.includes("reward") && [queue("rollouts", waiting("rollouts")), workers("reward", "Reward workers")],
       queue("scored", waiting("scored") + status.ready),
       stage("learner", "Learner", el("ul", el("li",
         el("span.who", bottleneck ? `busy ${whole(100 - 100 * bottleneck.learner_waiting)}%` : rate == null ? "starting" : "training"),

@@ -1,0 +1,29 @@
+# Stage 3 of 3: rewards, on the prompts that the model of stage 2 solves only sometimes.
+#   rollstream run examples/recipe/3-rewards.yaml
+run:
+  dir: ../../runs/recipe/3-rewards
+
+model:
+  name: ../../runs/recipe/2-teacher/model
+
+data:
+  train: ../arithmetic/train.jsonl
+  eval: ../arithmetic/test.jsonl
+  max_prompt_tokens: 64
+  curriculum: {}
+
+rewards:
+  - use: math
+  - use: finished
+
+sampling:
+  group_size: 8
+  max_new_tokens: 24
+
+algorithm:
+  name: gdpo
+
+learner:
+  steps: 12
+  groups_per_step: 4
+  learning_rate: 5.0e-6

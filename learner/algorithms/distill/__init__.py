@@ -1,0 +1,1 @@
+"""On-policy distillation, alone or added to the advantage of rewards."""

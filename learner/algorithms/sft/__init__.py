@@ -1,0 +1,1 @@
+"""Supervised fine-tuning, alone or mixed into another algorithm."""
