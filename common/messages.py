@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, model_validator
 
+from .agent_record import AgentRecord
 from .config import Config
 from .config.needs import ActionChoice
 from .draw import Draw
@@ -155,6 +156,7 @@ class Episode(Message):
     """Why it failed. Its completion then has no tokens, and no reward scores it."""
     messages: list[dict[str, Any]] = Field(default_factory=list)
     """With tools: the parsed replies and the answers that the model read, for TRL's reward functions."""
+    agent: AgentRecord | None = None
 
 
 FinishReason = Literal["stop", "length", "abort"]

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Mapping
 from typing import Any
 
+_First = str | list[dict[str, Any]] | None
 _Step = tuple[str, float | Mapping[str, float], bool]
 
 
@@ -16,11 +17,15 @@ class Environment(ABC):
     - `valid_actions()` gives the texts that `step` accepts now. A tree search needs it.
     - `clone()` gives a copy whose steps leave this one as it is. A tree search needs it too, unless it
       has a world model.
+
+    A method with type hints and a docstring is a tool if `environment.tools` has its name.
     """
 
     @abstractmethod
-    def reset(self, *args: Any, **row: Any) -> str | Awaitable[str | None] | None:
-        """Begin, and return the first observation, if there is one. It is added to the row's prompt.
+    def reset(self, *args: Any, **row: Any) -> _First | Awaitable[_First]:
+        """Begin, and return the first observation, if there is one.
+
+        Text is added to the row's prompt. A list of chat messages takes the prompt's place.
 
         It gets what its signature names: the row's columns, `prompt`, `answer`, and a `seed` that all
         episodes of a group share.

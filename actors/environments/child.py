@@ -1,10 +1,11 @@
 """The process that imports the user's code once, and forks a copy of itself for each running episode.
 
 So blocking code needs no threads, and a hang or a crash takes one episode with it. A fork that has ended its
-episode cleanly is given another, unless there are tools.
+episode cleanly is given another, unless it ran tools or an agent.
 """
 
 import contextlib
+import copy
 import importlib
 import inspect
 import os
@@ -20,11 +21,12 @@ from common.errors import InputError
 from common.guard import kill_tree
 from common.user_code import load_function
 
+from ..gateway.runner import AgentRunner
 from ..user_code.channel import child_end, pack, requests_on
 from ..user_code.faults import describe, failed_load
 from . import BUILT_IN
 from .search import Search
-from .wrappers import CheckedEnvironment, Tool
+from .wrappers import CheckedEnvironment, Observation, Tool
 
 _OWNER = "ROLLSTREAM_EPISODE_{}_{}"
 """An environment variable that marks a fork's children, so that they can be found after it has crashed."""
@@ -53,14 +55,13 @@ class _Runner:
     _environment: CheckedEnvironment | None = None
 
     def __init__(self, spec: dict[str, Any]) -> None:
-        if spec["folder"] and Path(spec["folder"]).is_dir():
-            sys.path.append(str(Path.cwd()))  # a package may lie in the folder that the command started in
-            os.chdir(spec["folder"])
         self._args = spec["args"]
         self._make = _load_class(spec) if spec["use"] else None
-        self.tools = {tool.name: tool for tool in (_load_tool(use, spec["folder"]) for use in spec["tools"])}
+        self.tools = {
+            tool.name: tool for tool in (_load_tool(use, spec, self._make) for use in spec["tools"])
+        }
 
-    def reset(self, row: dict[str, Any], seed: int) -> str:
+    def reset(self, row: dict[str, Any], seed: int) -> Observation:
         _seed(seed)
         self._environment = CheckedEnvironment(self._make(**self._args)) if self._make else None
         return self._environment.reset({"seed": seed, **row}) if self._environment else ""
@@ -79,7 +80,7 @@ class _Runner:
             return Search(**settings, rng=random.Random()).visits(self._environment, prior)
 
     def call_tool(self, name: str, arguments: str) -> tuple[str, bool]:
-        return self.tools[name].call(arguments)
+        return self.tools[name].call(arguments, self._environment and self._environment.instance)
 
     def close(self) -> None:
         environment, self._environment = self._environment, None
@@ -109,11 +110,15 @@ def _load_class(spec: dict[str, Any]) -> Any:
     return make
 
 
-def _load_tool(use: str, folder: str | None) -> Tool:
+def _load_tool(use: str, spec: dict[str, Any], make: Any) -> Tool:
+    """A bare name is that of a method of the environment."""
     try:
-        if ":" not in use:
-            raise InputError("name it as file.py:function")
-        return Tool(load_function(use, folder)[0])
+        if ":" in use:
+            return Tool(load_function(use, spec["folder"])[0])
+        kind = type(make.args[0]) if getattr(make, "func", None) is copy.deepcopy else make  # of an instance
+        if not (inspect.isclass(kind) and inspect.isfunction(inspect.getattr_static(kind, use, None))):
+            raise InputError("name it as file.py:function, or name a method of the class in environment.use")
+        return Tool(getattr(kind, use), is_method=True)
     except InputError as error:
         raise InputError(f"tool {use}: {error}") from None
 
@@ -125,17 +130,21 @@ def main(descriptor: int) -> None:
     fd_socket = socket.socket(fileno=spec["fd_socket"])
     fd_socket.set_inheritable(False)
     try:
-        runner = _Runner(spec)
+        if spec["folder"] and Path(spec["folder"]).is_dir():
+            sys.path.append(str(Path.cwd()))  # a package may lie in the folder that the command started in
+            os.chdir(spec["folder"])
+        runner = AgentRunner(spec, _seed) if spec["url"] else _Runner(spec)
     except BaseException as error:
         channel.sendall(pack((number, {"error": failed_load(error)})))
         next(requests, None)
         return
-    channel.sendall(pack((number, {"tools": [tool.about for tool in runner.tools.values()]})))
+    tools = runner.tools.values() if isinstance(runner, _Runner) else []
+    channel.sendall(pack((number, {"tools": [tool.about for tool in tools]})))
     for number, pid in requests:
         channel.sendall(pack((number, _end(pid) if pid else _fork(runner, fd_socket))))
 
 
-def _fork(runner: _Runner, fd_socket: socket.socket) -> int:
+def _fork(runner: _Runner | AgentRunner, fd_socket: socket.socket) -> int:
     """The new process talks to the generator over a socket of its own, which arrives on `fd_socket`."""
     with socket.socket(fileno=socket.recv_fds(fd_socket, 1, 1)[1][0]) as channel:
         channel.set_inheritable(False)

@@ -10,9 +10,14 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from common.agent_record import NO_PROMPT
 from common.messages import Completion, Group, Settings, Task, TokenIds
 
 from ..engines.interface import Engine
+from ..gateway.agents import Agent, Overrides
+from ..gateway.prompts import Prompts
+from ..gateway.server import Gateway
+from ..gateway.session import Service
 from ..scoring.text import TextCodec
 from ..world_model.searcher import Searcher
 from .chat import Chat
@@ -20,6 +25,7 @@ from .conversation import Conversation
 from .planner import Planner
 from .pool import EpisodeFailed, EpisodeProcess, ProcessPool
 from .running import Interrupted, RunningEpisode
+from .template import ChatTemplate
 from .tools import CallReader, schema
 
 
@@ -29,25 +35,35 @@ async def open_episodes(settings: Settings, folder: Path) -> AsyncIterator["Epis
     if settings.config.environment is None:
         yield None
         return
-    pool = ProcessPool(settings.config)
-    try:
+    async with contextlib.AsyncExitStack() as stack:
+        gateway = Gateway() if settings.config.environment.agent_name else None
+        if gateway:
+            await stack.enter_async_context(gateway.serving())
+        pool = ProcessPool(settings.config, gateway.url if gateway else None)
+        stack.push_async_callback(pool.close)
         await pool.start()
         options = settings.config.model.code_options
         tokenizer = await asyncio.to_thread(AutoTokenizer.from_pretrained, folder, **options)
-        yield Episodes(settings, pool, tokenizer, folder)
-    finally:
-        await pool.close()
+        yield Episodes(settings, pool, tokenizer, folder, gateway)
 
 
 class Episodes:
-    def __init__(self, settings: Settings, pool: ProcessPool, tokenizer: Any, folder: Path) -> None:
+    def __init__(
+        self, settings: Settings, pool: ProcessPool, tokenizer: Any, folder: Path, gateway: Gateway | None
+    ) -> None:
         assert settings.config.environment
         self._config, self._settings, self._pool = settings.config, settings.config.environment, pool
+        self._gateway, self._context_length = gateway, settings.context_length
         self._prompt_limit = settings.context_length - settings.config.longest_completion
-        tools = [schema(tool) for tool in pool.tools]
-        self._chat = Chat(self._config, tokenizer, settings.stop_ids, tools)
         self._codec = TextCodec(settings.files, [])
-        self._calls = CallReader(self._chat, tools, self._codec.marks) if tools else None
+        self.overrides = Overrides()
+        if gateway:
+            template = ChatTemplate(self._config, tokenizer, settings.stop_ids)
+            self._prompts = Prompts(template, self._codec, settings.context_length)
+        else:
+            tools = [schema(tool) for tool in pool.tools]
+            self._chat = Chat(self._config, tokenizer, settings.stop_ids, tools)
+            self._calls = CallReader(self._chat, tools, self._codec.marks) if tools else None
         self._totals: dict[str, float] = defaultdict(float)
         self._running: set[asyncio.Task[Completion]] = set()
         self._interrupted = False
@@ -63,11 +79,16 @@ class Episodes:
         """Set the engine and the worker's counters. Returns how many episodes should run at once."""
         self._totals = totals
         search = self._config.algorithm.needs.search
-        self._agent: Planner | Conversation = (
-            Planner(search, self._config.sampling.temperature, engine, self._chat, self._searcher)
-            if search
-            else Conversation(engine, self._chat, self._codec, self._calls)
-        )
+        self._agent: Agent | Planner | Conversation
+        if self._gateway:
+            service = Service(engine, self._prompts, self._settings, self._context_length, self.overrides.add)
+            self._agent = Agent(self._gateway, service)
+        elif search:
+            self._agent = Planner(
+                search, self._config.sampling.temperature, engine, self._chat, self._searcher
+            )
+        else:
+            self._agent = Conversation(engine, self._chat, self._codec, self._calls)
         return self._settings.max_episodes or 2 * engine.capacity
 
     async def play(self, group: Group) -> list[Completion]:
@@ -106,12 +127,14 @@ class Episodes:
         episode = self._new_episode(task)
         async with self._pool.acquire() as process:
             await self._reset(episode, process)
-        return episode.check_length(self._chat.opening(task.prompt, episode.observation))
+        return episode.check_length(self._chat.opening(episode.task.prompt, episode.observation))
 
     async def _episode(self, task: Task) -> Completion:
         episode = self._new_episode(task)
         try:
             async with self._pool.acquire() as process:
+                if isinstance(self._agent, Agent):
+                    return episode.completion(await self._agent.run(episode, process, *self._row(task)))
                 await self._reset(episode, process)
                 return episode.completion(await self._agent.run(episode, process))
         except EpisodeFailed as error:
@@ -125,12 +148,26 @@ class Episodes:
         return RunningEpisode(task, self._settings, self._prompt_limit)
 
     async def _reset(self, episode: RunningEpisode, process: EpisodeProcess) -> None:
-        task, prompt = episode.task, episode.task.prompt
+        task, first = episode.task, await process.call("reset", *self._row(episode.task))
+        if isinstance(first, str):
+            episode.observation = first
+            return
+        if self._searcher:
+            raise EpisodeFailed(
+                "a world model reads the row's prompt and a text, so reset cannot give messages"
+            )
+        prompt = task.prompt.model_copy(update={"content": self._chat.escaped_json(first)})
+        episode.task = task.model_copy(update={"prompt": prompt})
+        episode.opening = "\n".join(f"{message['role']}: {message['content']}" for message in first)
+
+    def _row(self, task: Task) -> tuple[dict[str, Any], int]:
+        """What the user's code may ask for, and the seed."""
+        prompt = task.prompt
         # A held-out row is the same game at each evaluation. A training row is a new one in each task.
         key = (
             prompt.identity(of_episode=True)
             if task.held_out
             else f"{self._config.run.seed} {task.id}".encode()
         )
-        row = {"prompt": prompt.content, "answer": prompt.answer, **prompt.columns}
-        episode.observation = await process.call("reset", row, zlib.crc32(key))
+        asked = {} if prompt.content == NO_PROMPT else {"prompt": prompt.content}
+        return {**asked, "answer": prompt.answer, **prompt.columns}, zlib.crc32(key)

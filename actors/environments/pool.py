@@ -45,18 +45,17 @@ class EpisodeProcess:
     def usable(self) -> bool:
         return self._ending is None and self.parent.alive and not self._reader.at_eof()
 
-    async def call(self, method: str, *arguments: Any, calls: int = 1) -> Any:
-        """Call a method of the child's runner. The time limit is `calls` times `call_timeout_s`."""
+    async def call(self, method: str, *arguments: Any, calls: int | None = 1) -> Any:
+        """Call a method of the child's runner. The time limit is `calls` times `call_timeout_s`, or none."""
+        seconds = calls and self._seconds * calls
         self._writer.write(pack((method, arguments)))
         try:
-            async with asyncio.timeout(self._seconds * calls):
+            async with asyncio.timeout(seconds):
                 answer = await receive(self._reader)
         except TimeoutError:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._pid, STACK_SIGNAL)
-            await asyncio.sleep(0.2)  # for it to print its stack
+            await self.print_stack()
             await asyncio.shield(self.end())
-            limit = f"{self._seconds * calls:g} s (environment.call_timeout_s)"
+            limit = f"{seconds:g} s (environment.call_timeout_s)"
             raise EpisodeFailed(f"{method} ran past {limit}; the generator's log has its stack") from None
         except (EOFError, OSError):
             status = await asyncio.shield(self.end())
@@ -67,6 +66,11 @@ class EpisodeProcess:
         if "error" in answer:
             raise EpisodeFailed(answer["error"])
         return answer["value"]
+
+    async def print_stack(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._pid, STACK_SIGNAL)
+        await asyncio.sleep(0.2)
 
     def end(self) -> asyncio.Task[int]:
         self._ending = self._ending or asyncio.create_task(self._kill())
@@ -82,13 +86,13 @@ class EpisodeProcess:
 
 
 class ProcessPool:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, url: str | None = None) -> None:
+        """`url` is the gateway's, in a run with an agent."""
         assert config.environment
         self._settings = config.environment
         needs = config.algorithm.needs
         searched = ["valid_actions", *([] if needs.world_model else ["clone"])] if needs.search else []
-        self._spec = self._settings.model_dump(include={"use", "args", "tools", "folder"})
-        self._spec["methods"] = ["reset", "step", *searched]
+        self._spec = self._settings.model_dump() | {"url": url, "methods": ["reset", "step", *searched]}
         self._parent: Process | None = None
         self._fd_socket = socket.socket(socket.AF_UNIX)
         self._starting = asyncio.Lock()
@@ -105,9 +109,9 @@ class ProcessPool:
             self._fd_socket, theirs = socket.socketpair()
             with theirs:
                 spec = self._spec | {"fd_socket": theirs.fileno()}
-                parent = self._parent = Process(
-                    self._settings.use or "tools", "environment", [theirs.fileno()]
-                )
+                settings = self._settings
+                label = settings.use or settings.agent_name or "tools"
+                parent = self._parent = Process(label, "environment", [theirs.fileno()], settings.python)
             try:
                 self.tools = (await parent.load(spec, self._settings.call_timeout_s))["tools"]
             except InputError as error:
@@ -126,8 +130,8 @@ class ProcessPool:
             await self._clean_up(process)
             process.end()
             raise
-        # Tools keep any state in their module, where the next episode would find it.
-        if await self._clean_up(process) and not self.tools:
+        # Tools and agents keep any state in their module, where the next episode would find it.
+        if await self._clean_up(process) and not (self.tools or self._settings.agent_name):
             self._idle.append(process)
         else:
             process.end()

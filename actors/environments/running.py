@@ -1,16 +1,17 @@
-"""The state of an episode in progress, shared by `conversation.py` and `planner.py`."""
+"""The state of an episode in progress, shared by `conversation.py`, `planner.py` and the gateway."""
 
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
 from actors.user_code.faults import shorten
+from common.agent_record import AgentRecord
 from common.config.environment import EnvironmentConfig
 from common.messages import Completion, Ending, Episode, Task, TokenIds, Turn
 
 from .pool import EpisodeFailed, EpisodeProcess
 
-_KEPT_CHARACTERS = 20_000
+KEPT_CHARACTERS = 20_000
 
 
 class Interrupted(Exception):
@@ -27,6 +28,9 @@ class RunningEpisode:
     tokens: Completion = field(default_factory=Completion.empty)
     turns: list[Turn] = field(default_factory=list)
     messages: list[dict[str, Any]] = field(default_factory=list)
+    agent: AgentRecord | None = None
+    opening: str = ""
+    """The messages that `reset` gave in place of the row's prompt, as text for the dashboard."""
     began: float = field(default_factory=time.monotonic)
 
     @property
@@ -36,7 +40,7 @@ class RunningEpisode:
     @property
     def first_observation(self) -> str:
         """As the learner will get it."""
-        return shorten(self.observation, _KEPT_CHARACTERS)
+        return shorten(self.opening or self.observation, KEPT_CHARACTERS)
 
     def check_length(self, prompt: TokenIds) -> TokenIds:
         if len(prompt) > self.prompt_limit:
@@ -59,7 +63,7 @@ class RunningEpisode:
         self.append(Completion.of(ids, [0.0] * len(ids), spans, "stop", loss_mask=False), prompt)
 
     def record(self, reply: str, observation: str, **others: Any) -> None:
-        self.turns.append(Turn(reply=reply, observation=shorten(observation, _KEPT_CHARACTERS), **others))
+        self.turns.append(Turn(reply=reply, observation=shorten(observation, KEPT_CHARACTERS), **others))
 
     async def step(self, process: EpisodeProcess, reply: str, action: str, **others: Any) -> tuple[str, bool]:
         """The observation, and whether the episode is over."""
@@ -84,6 +88,7 @@ class RunningEpisode:
             ending=ending,
             error=error,
             messages=[] if failed else self.messages,
+            agent=self.agent,
         )
         reason = "length" if ending.endswith("limit") else "stop"
         tokens = Completion.empty() if failed else self.tokens

@@ -13,7 +13,7 @@ from common.messages import TokenIds
 from ..replies.calls import FORMS, HERMES, Call
 from ..replies.marks import Marks
 from ..replies.response_template import by_response_template
-from .chat import Chat
+from .template import ChatTemplate
 
 _FORM = '{"name": <a tool\'s name>, "arguments": <an object>}'
 _THOUGHT_KEY = re.compile(r"""reasoning_content|(?<=[.'"])thinking\b""")  # as a template reads it back
@@ -42,30 +42,37 @@ def schema(tool: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
+def call_marks(chat: ChatTemplate, marks: Marks) -> tuple[Marks, bool]:
+    """The marks that read the template's calls, and whether its response template must read them instead."""
+    written, arguments = chat.call_as_written()
+    if not written:
+        return marks, False
+    for candidate in [marks, *(replace(marks, forms=[form]) for form in FORMS)]:
+        if [call and call.arguments for call in candidate.calls(written)] == [arguments]:
+            return candidate, False
+    if not getattr(chat.tokenizer, "response_template", None):
+        raise InputError(
+            f"{chat.name} writes calls in a form that is not known here ({written!r:.160}); give the "
+            "tokenizer a response_template that describes it"
+        )
+    return marks, True
+
+
 class CallReader:
     """Reads calls in the form in which the chat template writes them."""
 
-    def __init__(self, chat: Chat, tools: list[dict[str, Any]], marks: Marks) -> None:
-        self._tokenizer, self._tools, self._marks = chat.tokenizer, tools, marks
-        self._texts = {tool["function"]["name"]: _text_parameters(tool) for tool in tools}
+    def __init__(self, chat: ChatTemplate, tools: list[dict[str, Any]], marks: Marks) -> None:
+        self._tokenizer, self._tools = chat.tokenizer, tools
+        self._texts = {tool["function"]["name"]: text_parameters(tool) for tool in tools}
         self._has_template = bool(getattr(self._tokenizer, "response_template", None))
         key = _THOUGHT_KEY.search(str(self._tokenizer.chat_template))
         self._thought_key = key[0] if key else "reasoning_content"
-        written, arguments = chat.call_as_written()
-        self._by_template = False
+        written, _ = chat.call_as_written()
         self._advice = f"; write it as {_FORM}" if not written or '"name"' in written else ""
-        if not written:
-            return
-        for candidate in [marks, *(replace(marks, forms=[form]) for form in FORMS)]:
-            if [call and call.arguments for call in candidate.calls(written)] == [arguments]:
-                self._marks = candidate
-                return
-        if not self._has_template:
-            raise InputError(
-                f"environment.tools: {chat.name} writes calls in a form that is not known here "
-                f"({written!r:.160}); give the tokenizer a response_template that describes it"
-            )
-        self._by_template = True
+        try:
+            self._marks, self._by_template = call_marks(chat, marks)
+        except InputError as error:
+            raise InputError(f"environment.tools: {error}") from None
 
     def read(self, reply: str, before: TokenIds, ids: TokenIds) -> tuple[list[Request], dict[str, Any]]:
         """The calls in a reply, and the reply as the message that TRL would make of it."""
@@ -73,7 +80,7 @@ class CallReader:
         calls = self._marks.calls(reply)
         if self._by_template and self._marks.reply(reply).strip():
             found = [None] if parsed is None else parsed.get("tool_calls") or []
-            calls = [call and _as_call(call) for call in found]
+            calls = [call and as_call(call) for call in found]
         return [self._request(call) for call in calls], parsed or self._message(reply, calls, ids)
 
     def _parsed(self, before: TokenIds, ids: TokenIds) -> dict[str, Any] | None:
@@ -103,14 +110,22 @@ class CallReader:
         return Request(call.name, json.dumps(self._arguments(call)), id=call.id)
 
 
-def _text_parameters(tool: dict[str, Any]) -> list[str]:
-    return [
-        name
-        for name, about in tool["function"]["parameters"]["properties"].items()
-        if any(choice.get("type") == "string" for choice in about.get("anyOf", [about]))
-    ]
+def text_parameters(tool: dict[str, Any]) -> list[str]:
+    """Those that may be text. The schema may be a client's, and so have any shape."""
+
+    def may_be_text(about: Any) -> bool:
+        if isinstance(about, list):
+            return any(map(may_be_text, about))
+        if isinstance(about, dict):
+            return may_be_text([about.get(key) for key in ("type", "anyOf", "oneOf")])
+        return bool(about == "string")
+
+    properties = tool["function"]["parameters"]["properties"]
+    return (
+        [name for name in properties if may_be_text(properties[name])] if isinstance(properties, dict) else []
+    )
 
 
-def _as_call(parsed: Any) -> Call | None:
+def as_call(parsed: Any) -> Call | None:
     calls = FORMS[HERMES].read(json.dumps(parsed.get("function", parsed)))
     return calls[0] if calls else None

@@ -6,6 +6,7 @@ import inspect
 import json
 import math
 import reprlib
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
@@ -14,6 +15,9 @@ from common.errors import InputError
 from common.user_code import keywords_of
 
 _LONGEST_TEXT = 2_000_000  # in characters: more than any context holds
+
+Observation = str | list[dict[str, Any]]
+"""What `reset` gives: text that is added to the row's prompt, or messages that take its place."""
 
 
 @functools.cache
@@ -30,19 +34,20 @@ class CheckedEnvironment:
     """An instance of the user's class. It is also the search's `Model`."""
 
     def __init__(self, environment: Any) -> None:
-        self._environment = environment
+        self.instance = environment
 
-    def reset(self, row: dict[str, Any]) -> str:
-        named, required, takes_any = keywords_of(self._environment.reset)
+    def reset(self, row: dict[str, Any]) -> Observation:
+        named, required, takes_any = keywords_of(self.instance.reset)
         if missing := [name for name in required if name not in row]:
             raise BadCall(f"reset needs '{missing[0]}', and the row has only {', '.join(row)}")
         if not takes_any:
             row = {name: value for name, value in row.items() if name in named}
-        return _observation(_awaited(self._environment.reset(**row)), "reset")
+        first = _awaited(self.instance.reset(**row))
+        return _messages(first) if isinstance(first, list | tuple) else _observation(first, "reset")
 
     def step(self, action: str) -> tuple[str, float, dict[str, float], bool]:
         """The observation, the reward, its parts, and whether the episode is over."""
-        result = _awaited(self._environment.step(action))
+        result = _awaited(self.instance.step(action))
         if not (isinstance(result, tuple | list) and len(result) == 3):
             raise BadCall(f"step returned {reprlib.repr(result)}, not (observation, reward, done)")
         observation, reward, done = result
@@ -55,26 +60,45 @@ class CheckedEnvironment:
         return reward, done
 
     def valid_actions(self) -> list[str]:
-        actions = _awaited(self._environment.valid_actions())
+        actions = _awaited(self.instance.valid_actions())
         if not (isinstance(actions, list | tuple | set) and all(isinstance(a, str) for a in actions)):
             raise BadCall(f"valid_actions returned {reprlib.repr(actions)}, not a list of texts")
         return list(dict.fromkeys(map(str, actions)))
 
     def clone(self) -> "CheckedEnvironment":
-        clone = _awaited(self._environment.clone())
-        if clone is None or clone is self._environment:
+        clone = _awaited(self.instance.clone())
+        if clone is None or clone is self.instance:
             raise BadCall("clone must return a new environment, such as copy.deepcopy(self)")
         return CheckedEnvironment(clone)
 
     def close(self) -> None:
-        if hasattr(self._environment, "close"):
-            _awaited(self._environment.close())
+        if hasattr(self.instance, "close"):
+            _awaited(self.instance.close())
 
 
 def _observation(value: Any, method: str) -> str:
     if value is not None and not isinstance(value, str):
         raise BadCall(f"{method} gave {reprlib.repr(value)} as the observation, which must be text")
     return shorten(value or "", _LONGEST_TEXT)
+
+
+def _messages(value: Any) -> list[dict[str, Any]]:
+    def is_message(each: Any) -> bool:
+        if not (isinstance(each, Mapping) and isinstance(each.get("role"), str)):
+            return False
+        return isinstance(each.get("content"), str) or bool(
+            each.get("tool_calls") and not each.get("content")
+        )
+
+    if not (value and all(map(is_message, value))):
+        raise BadCall(
+            f"reset gave {reprlib.repr(value)} as the observation, which must be text, or messages that each "
+            "have a role and a text as content"
+        )
+    if value[-1]["role"] == "assistant":
+        raise BadCall("the last of reset's messages is the assistant's, so the model has nothing to answer")
+    messages = [{**each, "content": shorten(each.get("content") or "", _LONGEST_TEXT)} for each in value]
+    return list(json.loads(json.dumps(messages, default=str)))
 
 
 def _reward(value: Any) -> float:
@@ -84,11 +108,13 @@ def _reward(value: Any) -> float:
 
 
 class Tool:
-    """A typed function. Arguments are checked against its signature before it runs."""
+    """A typed function or method. Arguments are checked against its signature before it runs."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], is_method: bool = False) -> None:
         import pydantic
 
+        self._method = function if is_method else None
+        function = types.MethodType(function, object()) if is_method else function
         self.name: str = getattr(function, "__name__", "")
         if not (self.name and function.__doc__) or inspect.isclass(function):
             raise InputError("a tool is a function with a docstring, which tells the model what it does")
@@ -97,7 +123,8 @@ class Tool:
                 raise InputError(
                     f"its parameter '{p.name}' must have a type hint, and take one value by name"
                 )
-        self._function = pydantic.validate_call(function)
+        self._checked = pydantic.validate_call
+        self._function = self._checked(function)
         self._refusal = pydantic.ValidationError
         self.about = {
             "name": self.name,
@@ -105,10 +132,11 @@ class Tool:
             "parameters": pydantic.TypeAdapter(cast(Any, function)).json_schema(),
         }
 
-    def call(self, arguments: str) -> tuple[str, bool]:
+    def call(self, arguments: str, instance: Any = None) -> tuple[str, bool]:
         """What the model is told, and whether the call failed. The arguments are a JSON object."""
+        function = self._checked(types.MethodType(self._method, instance)) if self._method else self._function
         try:
-            result = _awaited(self._function(**json.loads(arguments)))
+            result = _awaited(function(**json.loads(arguments)))
             text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except self._refusal as error:
             faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]

@@ -17,6 +17,7 @@ from common.errors import InputError
 from common.images.marks import with_tags
 from common.messages import Completion, Group, Prompt, RewardError, Scores, Task, Turn
 
+from .agents import of_agent
 from .results import LARGEST, Result
 from .runners import BuiltInRunner, ChildProcessRunner, Runner
 from .sample import Sample
@@ -159,6 +160,8 @@ class Scorer:
         sample = replace(
             blank, text=turns[-1]["reply"] if turns else "", token_ids=own, turns=turns, raw=None
         )
+        if episode.agent:
+            return of_agent(sample, completion, codec)
         if self._config.environment and self._config.environment.tools:
             whole = {"messages": episode.messages, "token_ids": ids, "text": codec.decode(ids)}
             sample = replace(sample, with_tools=whole)
@@ -180,7 +183,7 @@ class Scorer:
         for reward in others:
             sheet.add_columns(reward.label, reward)
         # Ready text is scored without the environment's return, which is for every row.
-        has_return = self._config.environment and self._config.environment.use
+        has_return = self._config.environment and self._config.environment.has_return
         if others and len(others) == len(rewards) and not self._chains and not has_return:
             names = ", ".join(source) or "give the row a data_source column"
             problem = f"no reward is for this row; name its source in a reward's `sources` ({names})"

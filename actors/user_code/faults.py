@@ -11,7 +11,7 @@ from common.excerpt import excerpt
 MAX_ERROR_CHARACTERS = 4000
 
 _ACTORS = Path(__file__).parents[1]
-_CALLERS = ("scoring", "user_code", "environments/child.py", "environments/wrappers.py")
+_CALLERS = ("scoring", "user_code", "gateway", "environments/child.py", "environments/wrappers.py")
 _OUR_FRAMES = (*(str(_ACTORS / caller) for caller in _CALLERS), user_code.__file__, "<frozen importlib")
 _WITHOUT_VERL = (
     "verl needs an older transformers, so it cannot be installed beside Rollstream. Copy the scorer's file, "

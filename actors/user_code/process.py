@@ -39,7 +39,9 @@ class Ended(Exception):
 
 
 class Process:
-    def __init__(self, label: str, kind: str = "reward", inherited: Sequence[int] = ()) -> None:
+    def __init__(
+        self, label: str, kind: str = "reward", inherited: Sequence[int] = (), python: str = sys.executable
+    ) -> None:
         """`inherited` are further file descriptors for the child."""
         self._kind, self._log_as = kind, log.bind(**{kind: label})
         self._numbers = itertools.count()
@@ -49,14 +51,17 @@ class Process:
         self._ending: asyncio.Task[None] | None = None
         self._guard = Guard()
         ours, theirs = socket.socketpair()
+        # Another environment's Python borrows our code and psutil, and must then see none of our libraries.
+        paths = [str(Path(__file__).parents[2]), str(Path(psutil.__file__).parents[1])]
+        give_back = "del sys.path[-2:]" if python != sys.executable else "del sys.path[-1]"
         # Once the socket closes, the child stays alive so that the guard can find its descendants.
         boot = (
-            f"import sys, time; sys.path.append({str(Path(__file__).parents[2])!r}); "
-            f"from actors.{_PACKAGES[kind]}.child import main; main({theirs.fileno()}); time.sleep(60)"
+            f"import sys, time; sys.path += {paths!r}; from actors.{_PACKAGES[kind]}.child import main; "
+            f"{give_back}; main({theirs.fileno()}); time.sleep(60)"
         )
         with theirs:
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", boot],
+                [python, "-P", "-u", "-c", boot],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

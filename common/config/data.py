@@ -60,15 +60,23 @@ class Rows(Layout):
     """The subset (configuration) of a `datasets` folder or hub dataset, such as `main`."""
     reasoning_gym: str | None = None
     """The name of a reasoning-gym task that generates the rows, in place of `path`."""
+    verifiers: Options | None = None
+    """Tasks of `environment.verifiers`, in place of `path`: `{}` is all, or select as in `{skip: 100}`."""
     size: int | None = Field(None, ge=1, le=2**30)
     """How many reasoning-gym rows to generate. Default: 10,000, and 200 for a held-out set."""
     options: Options = Field(default_factory=dict)
-    """Settings of the reasoning-gym task."""
+    """Settings of the reasoning-gym task, or of the `verifiers` taskset."""
     teacher: Teacher | None = None
     """The teacher of these rows, in place of the one that the section `teacher` names."""
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
+        if self.verifiers is not None:
+            if self.path or self.reasoning_gym or self.split or self.subset or self.size:
+                raise ValueError(
+                    "beside `verifiers`, a source takes only its taskset's settings, in `options`"
+                )
+            return self
         if (self.path is None) == (self.reasoning_gym is None):
             raise ValueError("give either a path or a reasoning_gym task")
         if self.path and (self.size or self.options):

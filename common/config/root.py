@@ -11,7 +11,7 @@ from .algorithm import AlgorithmConfig
 from .algorithm_checks import check_algorithm
 from .curriculum import check_curriculum
 from .data import DataConfig, HeldOutSet, Rows, Source
-from .environment import REWARD, EnvironmentConfig, check_environment
+from .environment import REWARD, EnvironmentConfig, check_environment, with_implied_settings
 from .evaluation import EvaluationConfig
 from .fields import Section, refuse_changes
 from .generator import GeneratorConfig
@@ -55,17 +55,8 @@ class Config(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _environment_is_a_reward(cls, values: Any) -> Any:
-        """Users list it among the rewards only to give it a weight, parts or a gate."""
-        environment = values.get("environment") if isinstance(values, dict) else None
-        if not (isinstance(environment, dict) and environment.get("use")):
-            return values
-        rewards = values.get("rewards", [])
-        if not isinstance(rewards, list) or any(
-            isinstance(r, dict) and r.get("use") == REWARD for r in rewards
-        ):
-            return values
-        return {**values, "rewards": [{"use": REWARD}, *rewards]}
+    def _implied_by_the_environment(cls, values: Any) -> Any:
+        return with_implied_settings(values)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -19,7 +19,7 @@ _MISSING = object()
 
 class Columns(NamedTuple):
     prompt: str | None
-    """None where a template makes the prompt."""
+    """None where a template makes the prompt, or an agent's rows have none."""
     placeholders: frozenset[str]
     answer: str | None
     reference: str | None
@@ -79,11 +79,16 @@ def fill(template: str, names: frozenset[str], row: DatasetRow) -> str:
     return _PLACEHOLDER.sub(value, template)
 
 
-def recognise(layout: Layout, rows: Sequence[DatasetRow], where: str, reference: bool) -> Columns:
+def recognise(
+    layout: Layout, rows: Sequence[DatasetRow], where: str, reference: bool, for_agent: bool = False
+) -> Columns:
     """Find the columns in a sample of rows. Raises `InputError` where that would be a guess."""
     finder = _Finder(rows, where)
     if layout.template:
         prompt, names = None, finder.template_columns(layout.template)
+    elif for_agent:  # which writes its own prompts, so a row needs none
+        usual = next(iter(finder.candidates(PROMPT_NAMES)), None)
+        prompt, names = finder.named(layout, "prompt_column") or usual, frozenset()
     else:
         prompt, names = finder.named(layout, "prompt_column") or finder.prompt(), frozenset()
     finder.named(layout, "image_column")

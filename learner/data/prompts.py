@@ -8,6 +8,7 @@ from typing import Any
 
 import structlog
 
+from common.agent_record import NO_PROMPT
 from common.config import Config
 from common.config.data import Layout
 from common.errors import InputError
@@ -66,7 +67,8 @@ def prompt_limit(config: Config, info: ModelInfo) -> int:
 class PromptMaker:
     def __init__(self, config: Config, info: ModelInfo, layout: Layout) -> None:
         self.layout, self.limit = layout, prompt_limit(config, info)
-        self._of_episodes = config.environment is not None
+        self.for_agent = bool(config.environment and config.environment.agent_name)
+        self._of_episodes = config.environment is not None and not self.for_agent
         self.needs_reference = config.algorithm.needs.reference
         self._limit_source = (
             "data.max_prompt_tokens"
@@ -146,6 +148,8 @@ class PromptMaker:
         self._check_calls(messages, tools, text, origin)
 
         taken = [columns.prompt and find_key(row, columns.prompt)]
+        if self.for_agent and taken != ["prompt"]:  # an agent may ask for that column by its own name
+            taken = []
         placed: tuple[PlacedImage, ...] = ()
         if processor := self._support.processor:
             taken += images.image_keys(row, self.layout)
@@ -197,6 +201,8 @@ class PromptMaker:
                 return fill(self.layout.template, columns.placeholders, row), None
             except KeyError as error:
                 raise Unusable("no_prompt", f"the template's column {error} has no value") from None
+        if columns.prompt is None:
+            return NO_PROMPT, None
         value = get(row, columns.prompt)
         if isinstance(value, str) and _CHAT_AS_TEXT.match(value):
             value = _parse_chat(value)

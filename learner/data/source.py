@@ -16,6 +16,7 @@ from .images import has_image_column, has_image_parts
 from .makers import maker_for
 from .order import shuffled
 from .prompts import Unusable
+from .verifiers_tasks import VerifiersTasks
 
 MAX_SEARCH_ROWS = 20_000
 """Rows tried before a source counts as having none that fit."""
@@ -50,13 +51,17 @@ class DataSource:
     def __init__(self, config: Config, info: ModelInfo, source: Rows, key: str) -> None:
         """The key is the source's place in the config, such as `data.train.0`."""
         self.key, self._seed = key, config.run.seed
-        self._name = source.path or source.reasoning_gym
+        self._name = source.path or source.reasoning_gym or "verifiers"
         layout = config.data.layout(source)
         if source.path is None:  # the columns named in `data` are those of files
             own = source.model_dump(include={"prompt_column", "answer_column", "reference_column"})
             layout = layout.model_copy(update=own)
         try:
-            self.table = _open(source, layout, f"{self._seed} {key}", info.commits)
+            self.table = (
+                VerifiersTasks(config.environment, source)
+                if config.environment and config.environment.verifiers
+                else _open(source, layout, f"{self._seed} {key}", info.commits)
+            )
         except InputError as error:
             raise InputError(f"{key}: {error}") from None
         if not len(self.table):
@@ -68,7 +73,9 @@ class DataSource:
         if optional and all(get(row, layout.reference_column) is None for row in sample):
             layout = layout.model_copy(update={"reference_column": None})
         self.maker = maker_for(config, info, layout, source)
-        self.columns = recognise(layout, sample, self.table.name, self.maker.needs_reference)
+        self.columns = recognise(
+            layout, sample, self.table.name, self.maker.needs_reference, self.maker.for_agent
+        )
         self.has_images = any(
             has_image_column(row, layout) or has_image_parts(get(row, self.columns.prompt)) for row in sample
         )

@@ -161,6 +161,7 @@ class TrainingData:
         if row.keys() == {"prompt"}:  # a bare prompt has none of the files' column names
             layout = layout.model_copy(update={"prompt_column": None, "answer_column": None})
         try:
-            return maker.make(row, origin, recognise(layout, [row], origin, maker.needs_reference))
+            columns = recognise(layout, [row], origin, maker.needs_reference, maker.for_agent)
+            return maker.make(row, origin, columns)
         except Unusable as error:
             raise InputError(f"{origin}: {error}") from None

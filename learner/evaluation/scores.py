@@ -11,6 +11,7 @@ from statistics import fmean
 import numpy as np
 
 from common.config import Config
+from common.config.environment import REWARD
 from common.messages import Scored
 from learner.algorithms.metrics import completion_metrics
 from learner.monitoring.episodes import episode_metrics
@@ -89,7 +90,12 @@ def _correct_reward(scored: Scored, config: Config) -> str:
     """By default the first that is for this row. One for other sources leaves no score and no error."""
     called = {error.reward for error in scored.scores.errors}
     called |= {name.partition("/")[0] for name, values in scored.scores.rewards.items() if _scored(values)}
-    own = (reward.label for reward in config.rewards if not reward.sources or reward.label in called)
+    agents = [
+        each.episode.agent for each in scored.group.completions if each.episode and not each.episode.error
+    ]
+    silent = any(agent and not agent.has_reward for agent in agents)  # it leaves the scoring to the others
+    rewards = [reward for reward in config.rewards if not (silent and reward.use == REWARD)]
+    own = (reward.label for reward in rewards if not reward.sources or reward.label in called)
     return config.evaluation.correct_reward or next(own, "")
 
 

@@ -23,7 +23,13 @@ def episode_metrics(groups: Sequence[Scored], config: Config) -> dict[str, float
     calls = sum(turn.tool_calls for turn in turns)
     if config.environment and config.environment.tools:
         metrics["tools/call_frequency"] = calls / len(episodes)
-    if calls:
+    if agents := [episode.agent for episode in episodes if episode.agent]:
+        replies, received = [r for agent in agents for r in agent.requests], sum(a.received for a in agents)
+        metrics["agent/forked_ratio"] = sum(reply.forked for reply in replies) / max(len(replies), 1)
+        metrics["agent/retried_ratio"] = sum(agent.retried for agent in agents) / max(received, 1)
+        metrics["agent/refused_ratio"] = sum(agent.refused for agent in agents) / max(received, 1)
+        metrics["agent/tool_calls"] = calls / len(episodes)
+    elif calls:
         metrics["tools/failure_frequency"] = sum(turn.tool_failures for turn in turns) / calls
     return metrics
 
@@ -31,7 +37,11 @@ def episode_metrics(groups: Sequence[Scored], config: Config) -> dict[str, float
 def episode_record(episode: Episode, tokenizer: Any) -> dict[str, Any]:
     """For `samples.jsonl`."""
     record = episode.model_dump(include={"observation", "ending", "error"})
-    return record | {"turns": [_turn_record(turn, tokenizer) for turn in episode.turns]}
+    turns = [_turn_record(turn, tokenizer) for turn in episode.turns]
+    if agent := episode.agent:
+        record |= agent.model_dump(include={"final_reply", "limit"})
+        turns = [turn | request.model_dump() for turn, request in zip(turns, agent.requests, strict=False)]
+    return record | {"turns": turns}
 
 
 def _turn_record(turn: Turn, tokenizer: Any) -> dict[str, Any]:

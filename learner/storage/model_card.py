@@ -27,7 +27,9 @@ _ALWAYS = {
     "algorithm": {"name", "max_staleness"},
     "learner": {"groups_per_step", "learning_rate", "optimizer"},
 }
-_FREE_TEXT = re.compile(r"(^|\.)(\w*args|\w*options|system_prompt|\w*template)(\.|$)|^data\.(.+\.)?tools")
+_FREE_TEXT = re.compile(
+    r"(^|\.)(\w*args|\w*options|system_prompt|\w*template|command)(\.|$)|^data\.(.+\.)?tools"
+)
 _SCORES = re.compile(r"reward|reward_change|rewards/.+/mean|pass@\d+")
 
 
@@ -136,6 +138,8 @@ def _name(text: str) -> str:
 
 
 def _source(source: Rows) -> str:
+    if source.verifiers is not None:
+        return "verifiers"
     return _name(source.path or f"reasoning-gym/{source.reasoning_gym}")
 
 

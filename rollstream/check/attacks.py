@@ -49,7 +49,7 @@ class Attack:
         self._config, self._scorer, self._left_out = config, scorer, left_out
         self._rewards = [reward for reward in config.rewards if reward.label not in left_out]
         # With a reward missing, the sum says nothing.
-        has_return = bool(config.environment and config.environment.use)
+        has_return = bool(config.environment and config.environment.has_return)
         self._has_total = config.algorithm.needs.rewards and not left_out and not has_return
         self._tried = 0
         self._rows: dict[str, list[tuple[str, Best]]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""`rollstream check`: all that can be known about a run before any weights are loaded."""
+"""`rollstream check`: all that can be known about a run without training. Only an agent's loads weights."""
 
 import asyncio
 import contextlib
@@ -10,6 +10,7 @@ from itertools import zip_longest
 from statistics import fmean, median_low
 from typing import Any
 
+import numpy as np
 import torch
 
 from actors.environments.episodes import open_episodes
@@ -37,6 +38,7 @@ from learner.storage.hub_commits import recorded_commits
 from learner.teaching.check import check_teachers
 from learner.world_model.files import load_encoder
 from rollstream.check.attacks import Attack, Target
+from rollstream.check.episode import play_one
 from rollstream.check.memory import estimate_memory, report_plan
 from rollstream.check.paths import planned_paths
 from rollstream.check.rules import try_rules
@@ -94,7 +96,13 @@ def examine(config: Config, paid: bool = False) -> Report:
     limit = prompt_limit(config, info)
     questions = {key: origin for found in surveys for key, origin in found.questions.items()}
     plain = examples or tried
-    shown = asyncio.run(_as_shown(config, info, plain))
+    episode = None
+    if config.environment and config.environment.agent_name:
+        episode = asyncio.run(play_one(config, info, plain[0], paid))
+        plain = plain[:1]
+        shown = [plain[0].model_copy(update={"token_ids": np.array(episode.pop("first_prompt"))})]
+    else:
+        shown = asyncio.run(_as_shown(config, info, plain))
     added = [len(a.token_ids) - len(b.token_ids) for a, b in zip(shown, plain, strict=True)]
     examined = sum(found.examined for found in surveys)
     rules, of_rules = try_rules(config, code, list(rewards))
@@ -116,6 +124,7 @@ def examine(config: Config, paid: bool = False) -> Report:
         ],
         "held_out": {name: _held_out(*read, questions, of_episode) for name, read in held_out.items()},
         **{name: None for name, reporting in REPORTING.items() if reporting.check},
+        "episode": episode,
         "rewards": rewards,
         "own_rules": rules,
         "attacks": attack.report(),

@@ -6,6 +6,7 @@ from typing import Any
 from common.excerpt import excerpt
 from learner.data.columns import as_text
 from rollstream.check.attacks import ATTACKS, OWN
+from rollstream.check.episode import describe_episode
 from rollstream.check.memory import describe_memory
 from rollstream.check.rules import describe_rules
 
@@ -15,6 +16,7 @@ _ANSWER_CHARACTERS = 300
 
 def describe(report: dict[str, Any], of_algorithm: dict[str, list[str]]) -> str:
     sections = {
+        "One episode of the agent": describe_episode(report["episode"]),
         "Training data": _training(report),
         "Held-out sets": [_held_out(name, found) for name, found in report["held_out"].items()],
         **of_algorithm,

@@ -72,9 +72,10 @@ def _completion_texts(group: Group, index: int) -> Iterator[Any]:
     yield from (values[index] for values in extras if len(values) == len(group["completions"]))
     if "episodes" in group:
         episode = group["episodes"][index]
-        yield from (episode["observation"], episode["error"])
+        yield from (episode["observation"], episode["error"], episode.get("final_reply"))
         for turn in episode["turns"]:
             yield turn["observation"]
+            yield from (message["text"] for message in turn.get("told", []))
             yield from (each["action"] for each in turn.get("search", []))
 
 

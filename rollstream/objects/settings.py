@@ -22,7 +22,7 @@ else:
 _DATA = re.compile(r"data\.(?P<stem>train(\.\d+)?|eval(\.(?P<set>[^.]+))??)(?P<explicit>\.path)?")
 _CODE = re.compile(
     r"(?P<reward>rewards(\.\d+)?(\.use)?)|(?P<environment>environment(\.use)?)|(?P<tool>environment\.tools\.\d+)"
-    r"|algorithm\.(loss|advantage|\w+\.split)|learner\.optimizer"
+    r"|environment\.agent|algorithm\.(loss|advantage|\w+\.split)|learner\.optimizer"
 )
 _SOURCE_KEYS = [*data.Source.model_fields, *data.HeldOutSet.model_fields, *data.Rows.refused]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from actors.environments.pool import EpisodeFailed
-from common.config import load_config
+from common.config import build_config
 from common.errors import InputError
 from rollstream.check.report import examine
 from tests.support.episodes import Scripted, episodes_of, tool_call
@@ -81,39 +81,47 @@ def test_openenv(tmp_path, long_model, openenv_url, monkeypatch):
         served(["-1"], {}, **fields)
 
 
-def test_the_calculator(long_model):
-    calls = [
-        tool_call("calculate", a=1234, operation=sign, b=b) for sign, b in (("*", 567), ("/", 0), ("**", 9))
-    ]
-    environment = load_config(EXAMPLES / "calculator/config.yaml").environment.model_dump()
-    ((episode,),) = play(EXAMPLES, long_model, environment, [*calls, "699678"], {})
-    product, by_zero, power, _ = (turn.observation for turn in episode.turns)
-    assert (product, episode.ending) == ("699678", "done")
-    assert by_zero.startswith("Error: ZeroDivisionError") and power.startswith(
-        "Error: operation: Input should"
-    )
+GAME = """
+import random
+
+class Guess:
+    def __init__(self, highest=7):
+        self.highest = highest
+
+    def reset(self, seed):
+        self.secret = random.Random(seed).randint(1, self.highest)
+
+    def step(self, action):
+        return "", action == str(self.secret), True
+
+def calculate(a: float, operation: str, b: float) -> str:
+    "Work out one step of arithmetic."
+    return f"{a * b:g}"
+"""
 
 
-def test_check_shows_the_prompt_with_its_tools_and_finds_a_broken_reset(long_model):
-    report = examine(load_config(EXAMPLES / "calculator/config.yaml", [f"model.name={long_model}"]))
+def test_check_shows_the_prompt_with_its_tools_and_finds_a_broken_reset(tmp_path, long_model):
+    (tmp_path / "game.py").write_text(GAME)
+    (tmp_path / "train.jsonl").write_text('{"prompt": "Guess."}')
+    environment = {"use": "game.py:Guess", "tools": ["game.py:calculate"]}
+    values = {"model": str(long_model), "data": {"train": "train.jsonl"}, "environment": environment}
+    report = examine(build_config(values, tmp_path))
     assert "Work out one step of arithmetic." in report["examples"][0]["text"]
     assert report["environment_tokens"] > len("Work out one step of arithmetic.")
-    game, model = EXAMPLES / "guessing_game/config.yaml", f"model.name={long_model}"
-    report = examine(load_config(game, [model]))
-    assert (report["warnings"], report["held_out"]["test"]["prompts"]) == ([], 50)
+    assert report["warnings"] == []
     with pytest.raises(InputError, match=r"(?s)the environment fails on train.jsonl:1.*randint"):
-        examine(load_config(game, [model, "environment.args.highest=0"]))
+        examine(build_config(values, tmp_path, ["environment.args.highest=0"]))
 
 
 def test_the_examples_template_carries_a_call_and_its_result(tmp_path, long_model):
-    template = (EXAMPLES / "calculator/chatml_with_tools.jinja").read_text()
+    template = (EXAMPLES / "agent/chatml_with_tools.jinja").read_text()
     (file := tmp_path / "template.jinja").write_text(template.replace("<|im_end|>", "</s>"))  # our stop token
-    environment = load_config(EXAMPLES / "calculator/config.yaml").environment.model_dump()
-    sections = {"environment": environment, "model": {"chat_template": str(file)}}
+    (tmp_path / "game.py").write_text(GAME)
+    sections = {"environment": {"tools": ["game.py:calculate"]}, "model": {"chat_template": str(file)}}
     call = tool_call("calculate", a=6, operation="*", b=7)
 
     async def main():
-        async with episodes_of(EXAMPLES, long_model, **sections) as table:
+        async with episodes_of(tmp_path, long_model, **sections) as table:
             table.use(Scripted(table.tokenizer, [call, "It is 42"]))
             (completion,) = await table.play()
             return map(table.tokenizer.decode, (completion.segments[0].prompt, completion.token_ids))

@@ -15,7 +15,7 @@ from rollstream.check.report import check, examine
 from tests.support.data_files import data_config, write_rows
 from tests.support.models import make_tiny_model
 
-WITH_TOOLS = Path(__file__).parents[2] / "examples" / "calculator" / "chatml_with_tools.jinja"
+WITH_TOOLS = Path(__file__).parents[2] / "examples" / "agent" / "chatml_with_tools.jinja"
 ROWS = [
     {"question": "[bold]1+1[/] \x1b[2J", "answer": "2"},
     {"question": "2+2", "answer": "4"},

@@ -142,6 +142,8 @@ class Needs:
         config, group = self.config, self.config.sampling.group_size
         if config.algorithm.needs.search:  # a sequence for each action of each turn
             return math.inf
+        if config.environment and config.environment.agent_name:  # each reply may have a context of its own
+            group *= config.environment.max_turns
         shares_prompt = self.model.mode.packed and config.environment is None
         shared = (group - 1) * self.prompt if shares_prompt else 0
         return config.learner.groups_per_step * (group * self.length - shared)

@@ -44,7 +44,7 @@ export function groupView(group, searched) {
 
 function completionView(group, index, marked) {
   const [text, advantage, versions] = [group.completions[index], group.advantages[index], group.versions[index]];
-  const spanned = versions.length > 1 ? `v${versions[0]}–${versions.at(-1)}` : versions.map((each) => `v${each}`)[0];
+  const spanned = versions.length > 1 ? `v${Math.min(...versions)}–${Math.max(...versions)}` : versions.map((each) => `v${each}`)[0];
   const episode = group.episodes?.[index];
   const score = (name, value) => el("span.tag", `${name} `, el("b", value == null ? "unscored" : figure(value)));
   const total = group.total_rewards[index];
