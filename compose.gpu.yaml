@@ -1,4 +1,4 @@
-# NVIDIA GPUs. The learner takes the first LEARNER_GPUS, and each generator claims its own from the rest.
+# NVIDIA GPUs. The learner takes the first LEARNER_GPUS, and each generator and teacher claims one of the rest.
 # The images have names of their own, or `up` would reuse those that were built for the CPU.
 x-image: &image
   args:
@@ -23,7 +23,7 @@ services:
       ROLLSTREAM_LOCAL_GENERATORS: ${GENERATORS:-1}  # for the memory plan
     deploy: *all-gpus
 
-  generator:
+  generator: &engine
     image: ${COMPOSE_PROJECT_NAME}-generator-gpu
     build: *image
     env_file: [deploy/passed-on.gpu.env]
@@ -33,6 +33,10 @@ services:
     volumes:
       - gpu-locks:/gpu-locks
     deploy: *all-gpus
+
+  teacher:
+    <<: *engine
+    image: ${COMPOSE_PROJECT_NAME}-teacher-gpu
 
   reward:
     image: ${COMPOSE_PROJECT_NAME}-reward-gpu

@@ -88,6 +88,16 @@ services:
     deploy:
       replicas: ${REWARD_WORKERS:-1}
 
+  teacher:
+    <<: *role
+    command: teacher  # It exits 0, having loaded nothing, if the config names no teacher.
+    volumes:
+      - *project
+      - cache:/root/.cache
+    stop_grace_period: 40s
+    deploy:
+      replicas: ${TEACHERS:-1}
+
   dashboard:
     <<: *role
     # The config tells it where the run folder is. It gets no secrets, and stays up when the run has ended.

@@ -8,7 +8,7 @@ model:
 
 data:
   train: examples.jsonl  # conversations, whose assistant turns are trained
-  eval: ../arithmetic/test.jsonl
+  eval: held_out.jsonl  # for the held-out loss, and for the reward
   max_prompt_tokens: 64
 
 rewards:  # They only score the held-out set. Without them, nothing is sampled and no generator starts.

@@ -9,7 +9,7 @@ from common.config import load_config
 from rollstream.launch.private_redis import find_server
 from tests.support.compose import ROOT, LocalCompose, compose_config, services
 
-ROLES = ("learner", "generator", "reward")
+ROLES = ("learner", "generator", "reward", "teacher")
 CPU, GPU = ["compose.yaml"], ["compose.yaml", "compose.gpu.yaml"]
 PUBLISH, TLS = "deploy/compose.publish.yaml", "deploy/compose.tls.yaml"
 
@@ -115,7 +115,7 @@ def test_the_eight_gpu_example_splits_four_and_four(tmp_path):
     assert load_config(ROOT / config, overrides).learner.devices == 4
     assert found["generator"]["deploy"]["replicas"] == 4
     assert found["generator"]["environment"]["ROLLSTREAM_LEARNER_GPUS"] == "4"
-    assert [bool(gpus(found[role])) for role in ROLES] == [True, True, False]
+    assert [bool(gpus(found[role])) for role in ROLES] == [True, True, False, True]
 
 
 def test_the_generator_file_starts_generators_alone_and_needs_a_url(tmp_path):

@@ -9,7 +9,7 @@ from rollstream.starter import init
 from tests.support.compose import ROOT, LocalCompose, services
 from tests.support.ports import free_port
 
-ROLES = ("learner", "generator", "reward")
+ROLES = ("learner", "generator", "reward", "teacher")
 
 
 def test_the_services_train_a_users_project_and_exit_cleanly(tmp_path, tiny_model):
@@ -18,7 +18,7 @@ def test_the_services_train_a_users_project_and_exit_cleanly(tmp_path, tiny_mode
     shutil.copytree(tiny_model, project / "tiny")
     settings = "model.name=tiny learner.steps=3 sampling.group_size=2 evaluation.max_prompts=4"
     shutil.copy(ROOT / "examples/own_rules/sapo.py", project)
-    settings += " algorithm.loss=sapo.py:sapo"
+    settings += " algorithm.loss=sapo.py:sapo teacher.name=tiny teacher.engine=transformers"
     found = services(
         tmp_path,
         ROLLSTREAM_PROJECT=project,
@@ -47,7 +47,7 @@ def test_the_services_train_a_users_project_and_exit_cleanly(tmp_path, tiny_mode
     run = project / "runs" / "arithmetic"
     metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert [line["step"] for line in metrics if "rewards/brief/mean" in line] == [1, 2, 3]
-    assert all("loss/gate_slope" in line for line in metrics)
+    assert all("loss/gate_slope" in line and "distill/kl" in line for line in metrics)
     assert json.loads((run / "summary.json").read_text())["ledger"]["trained"] == 12
     assert (run / "model" / "config.json").is_file()
     assert ("vllm" if importlib.util.find_spec("vllm") else "transformers") in local.log("generator")

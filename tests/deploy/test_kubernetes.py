@@ -30,7 +30,7 @@ def test_the_manifests_refer_to_each_other():
         service["spec"]["selector"] == WORKLOADS["rollstream-redis"]["spec"]["template"]["metadata"]["labels"]
     )
     assert WORKLOADS["rollstream-generator"]["kind"] == "Deployment"
-    for role in ("learner", "generator", "reward"):
+    for role in ("learner", "generator", "reward", "teacher"):
         pod = WORKLOADS[f"rollstream-{role}"]["spec"]["template"]["spec"]
         [container] = pod["containers"]
         variables = {each["name"]: each["value"] for each in container["env"]}

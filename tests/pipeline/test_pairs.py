@@ -80,7 +80,8 @@ def pairs(run):
 
 
 def test_the_table_covers_every_pair():
-    algorithms = get_args(AlgorithmConfig.model_fields["name"].annotation)
+    elsewhere = {"sft", "distill"}  # in tests/supervised and tests/distillation
+    algorithms = set(get_args(AlgorithmConfig.model_fields["name"].annotation)) - elsewhere
     engines = set(get_args(GeneratorConfig.model_fields["engine"].annotation)) - {"auto"}
     switches = [(False, True)] * (len(Run._fields) - 2)
     wanted = {pair for values in product(algorithms, engines, *switches) for pair in pairs(Run(*values))}
