@@ -12,7 +12,7 @@ import rollstream
 from .harness import command_line
 
 RECIPE = Path(__file__).resolve().parents[2] / "examples" / "recipe"
-DISTILLATION = ("learner.steps=20", "sampling.group_size=2", "learner.learning_rate=2e-5")
+DISTILLATION = ("learner.steps=20", "learner.learning_rate=4e-4")
 
 
 def held_out(config: str, folder: Path, *overrides: str) -> dict[str, Any]:

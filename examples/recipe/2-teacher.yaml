@@ -5,6 +5,7 @@ run:
 
 model:
   name: ../../runs/recipe/1-examples/model
+  lora: {rank: 16}  # the run's model/ has the adapter merged in, for the next stage
 
 teacher:
   name: HuggingFaceTB/SmolLM2-360M-Instruct
@@ -18,13 +19,13 @@ rewards:  # only reported
   - use: math
 
 sampling:
-  group_size: 4
+  group_size: 2
   max_new_tokens: 24
 
 algorithm:
   name: distill
 
 learner:
-  steps: 12
+  steps: 10
   groups_per_step: 8
-  learning_rate: 1.0e-5
+  learning_rate: 1.0e-4

@@ -5,6 +5,7 @@ run:
 
 model:
   name: ../../runs/recipe/2-teacher/model
+  lora: {rank: 16}
 
 data:
   train: ../arithmetic/train.jsonl
@@ -24,6 +25,6 @@ algorithm:
   name: gdpo
 
 learner:
-  steps: 12
+  steps: 10
   groups_per_step: 4
-  learning_rate: 5.0e-6
+  learning_rate: 1.0e-4

@@ -70,7 +70,7 @@ def test_the_learner_alone_with_lora_two_ranks_a_held_out_loss_the_best_model_an
 
 
 def test_a_generator_gets_only_the_evaluated_versions_also_across_a_rewind(examples):
-    examples.configure(evaluation={"every": 2, "temperature": 0})
+    examples.configure(evaluation={"every": 2, "group_size": 8})
     generator, _ = examples.generator(), examples.reward_worker()
     allow_steps(examples, 3)
     learner = examples.learner(faults=[stop_at_the_allowed_step])
