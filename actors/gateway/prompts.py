@@ -9,7 +9,7 @@ import contextlib
 import json
 import secrets
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any
 
 import numpy as np
@@ -166,7 +166,7 @@ class Prompts:
         return [as_call(call) for call in parsed.get("tool_calls") or []], parsed.get("content", "")
 
     def _render(self, ask: Ask) -> str:
-        messages = _with_schema(ask.messages, ask.schema)
+        messages = _with_one_system_message(ask)
         names = {call.id: call.name for message in messages for call in message.calls}
         tools = self._template.escaped_json(ask.tools) or None
 
@@ -207,13 +207,16 @@ def _history(before: int, message: Message) -> int:
     return hash((before, message.gist))
 
 
-def _with_schema(messages: list[Message], schema: dict[str, Any] | None) -> list[Message]:
-    """Ask for the format in words. Constrained sampling would not be the distribution that is trained."""
-    if schema is None:
-        return messages
-    wish = "Answer with nothing but a JSON object."
-    if schema:
-        wish = f"Answer with nothing but JSON that fits this schema: {json.dumps(schema, ensure_ascii=False)}"
-    if messages[0].role != "system":
-        return [Message("system", wish), *messages]
-    return [replace(messages[0], content=f"{messages[0].content}\n\n{wish}"), *messages[1:]]
+def _with_one_system_message(ask: Ask) -> list[Message]:
+    """Join those that open the request, since many templates take only one.
+
+    A response format is asked for there too. Constrained sampling would not be the distribution in training.
+    """
+    parts = [message.content for message in takewhile(lambda message: message.role == "system", ask.messages)]
+    others = ask.messages[len(parts) :]
+    if ask.schema:
+        schema = json.dumps(ask.schema, ensure_ascii=False)
+        parts.append(f"Answer with nothing but JSON that fits this schema: {schema}")
+    elif ask.schema is not None:
+        parts.append("Answer with nothing but a JSON object.")
+    return [Message("system", "\n\n".join(parts)), *others] if parts else others

@@ -172,6 +172,8 @@ class Session:
             )
         except TooLong as size:
             raise self._out_of_context(str(size)) from None
+        except RecursionError:
+            raise Refusal("a tool call's arguments are nested too deeply") from None
 
     async def _admit(self, ask: Ask, context: Context, length: int) -> bool:
         """Count the request against the episode's limits. Returns whether it extends its parent's segment."""

@@ -72,9 +72,13 @@ class EnvironmentConfig(Section):
         return self
 
     @property
-    def agent_name(self) -> str:
+    def agent_words(self) -> list[str]:
         """What plays the episodes through the gateway. Empty in a run with a class or tools."""
-        return self.agent or self.verifiers or " ".join(self.command)
+        return [name] if (name := self.agent or self.verifiers) else self.command
+
+    @property
+    def agent_name(self) -> str:
+        return " ".join(self.agent_words)
 
     @property
     def has_return(self) -> bool:
@@ -113,7 +117,9 @@ def check_environment(
     if algorithm == "priorzero" and not (environment and environment.use):
         raise ValueError("priorzero searches in an environment: set environment.use")
     sources = [*data.train, *data.eval.values()]
-    if any((source.verifiers is None) == bool(environment and environment.verifiers) for source in sources):
+    plays_tasks = bool(environment and environment.verifiers)
+    wanted = [plays_tasks and not getattr(source, "supervised", False) for source in sources]
+    if wanted != [source.verifiers is not None for source in sources]:
         raise ValueError(
             "a `verifiers` environment plays only its own tasks, and only it can play them: set "
             "environment.verifiers, and give each source as in {verifiers: {limit: 100}}"

@@ -11,6 +11,7 @@ model:
 data:
   train: train.jsonl
   eval: test.jsonl  # other people, with other numbers
+  max_prompt_tokens: 256
 
 environment:
   agent: agent.py:solve
@@ -19,6 +20,10 @@ sampling:
   max_new_tokens: 128  # the whole episode, the tool's answers included
 
 learner:
-  steps: 16
+  steps: 20
   groups_per_step: 4
   learning_rate: 3.0e-4
+  micro_batch_tokens: 640  # this and the next keep the memory small
+
+generator:
+  max_completions: 32

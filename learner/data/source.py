@@ -59,7 +59,7 @@ class DataSource:
         try:
             self.table = (
                 VerifiersTasks(config.environment, source)
-                if config.environment and config.environment.verifiers
+                if config.environment and source.verifiers is not None
                 else _open(source, layout, f"{self._seed} {key}", info.commits)
             )
         except InputError as error:

@@ -40,7 +40,7 @@ def evaluation_hash(config: Config, prompts: dict[str, list[Prompt]]) -> str:
     episodes = config.environment and (
         [Path(use).name for use in (config.environment.use or "", *config.environment.tools)],
         config.environment.model_dump(include={"args", "max_turns", "max_turn_tokens"}),
-        *[Path(word).name for word in config.environment.agent_name.split()[-1:]],
+        *[Path(word).name for word in config.environment.agent_words],
     )
     sampling = {name: _sampling(config, name) for name in prompts}
     settings = (

@@ -7,6 +7,7 @@ from pathlib import Path
 from textwrap import indent
 from typing import Any
 
+import psutil
 import torch
 from safetensors.torch import save_file
 
@@ -20,20 +21,26 @@ from common.config import Config
 from common.errors import InputError
 from common.excerpt import excerpt
 from common.messages import Group, Prompt, Settings, Task
-from common.models.checkpoint_names import base_names
+from common.models.checkpoint_names import base_names, in_checkpoint_layout
 from common.models.merging import merge
 from common.sampling import training_options
 from common.weights.format import WEIGHTS_FILE
 from learner.data.prompts import prompt_limit
 from learner.monitoring.episodes import episode_record
-from learner.policy.loading import add_adapter, choose_dtype, load_model
+from learner.policy.loading import add_adapter, choose_dtype, load_model, skeleton
 from learner.policy.model_info import ModelInfo
 
 _SHOWN_CHARACTERS = 1500
+NOT_PLAYED = (
+    "The agent was loaded, but played no episode: the model does not fit in this machine's free memory."
+)
 
 
-async def play_one(config: Config, info: ModelInfo, prompt: Prompt, paid: bool) -> dict[str, Any]:
-    """The episode and its rewards. Raises `InputError` if the agent or a reward fails."""
+async def play_one(config: Config, info: ModelInfo, prompt: Prompt, paid: bool) -> dict[str, Any] | None:
+    """The episode and its rewards, or None if the model is too large for this machine.
+
+    Raises `InputError` if the agent or a reward fails.
+    """
     settings = Settings(
         config=config,
         dtype=choose_dtype(config.model, torch.device("cuda" if torch.cuda.is_available() else "cpu")),
@@ -44,13 +51,16 @@ async def play_one(config: Config, info: ModelInfo, prompt: Prompt, paid: bool) 
     sampling = config.sampling.model_dump() | {"group_size": 1, "options": training_options(config)}
     task = Task(id="1", prompt=prompt, version=0, **sampling)
     with model_folder(settings.files) as folder:
-        async with open_episodes(settings, folder) as episodes, _engine(settings, info, folder) as engine:
+        async with open_episodes(settings, folder) as episodes:
             assert episodes
-            episodes.use(engine, defaultdict(float))
-            try:
-                (completion,) = await episodes.play(Group(task=task))
-            except EpisodeFailed as error:
-                raise InputError(f"the agent fails on {prompt.origin}:\n{error}") from None
+            if not _fits(settings, info):
+                return None
+            async with _engine(settings, info, folder) as engine:
+                episodes.use(engine, defaultdict(float))
+                try:
+                    (completion,) = await episodes.play(Group(task=task))
+                except EpisodeFailed as error:
+                    raise InputError(f"the agent fails on {prompt.origin}:\n{error}") from None
     assert completion.episode
     first = task.prompt_of(completion.segments[0]).tolist()
     return episode_record(completion.episode, info.tokenizer) | {
@@ -63,6 +73,13 @@ async def play_one(config: Config, info: ModelInfo, prompt: Prompt, paid: bool) 
     }
 
 
+def _fits(settings: Settings, info: ModelInfo) -> bool:
+    weights = sum(each.numel() for each in skeleton(settings.config, info).parameters())
+    size = weights * getattr(torch, settings.dtype).itemsize
+    on_device = not torch.cuda.is_available() or 1.2 * size < torch.cuda.mem_get_info()[0]
+    return bool(on_device and 2 * size < psutil.virtual_memory().available)
+
+
 @contextlib.asynccontextmanager
 async def _engine(settings: Settings, info: ModelInfo, folder: Path) -> AsyncIterator[Engine]:
     """The transformers engine, which starts in seconds, and which has room for one episode."""
@@ -70,7 +87,7 @@ async def _engine(settings: Settings, info: ModelInfo, folder: Path) -> AsyncIte
     model = load_model(config, info, getattr(torch, settings.dtype))
     if config.model.lora and config.model.lora.adapter:
         add_adapter(model, config.model.lora, info)
-    save_file({name: t.contiguous() for name, t in merge(model, base_names(model))}, folder / WEIGHTS_FILE)
+    save_file(dict(in_checkpoint_layout(model, merge(model, base_names(model)))), folder / WEIGHTS_FILE)
     del model
     engine = await start_engine(EngineStart(settings, folder, 0, config.run.seed))
     try:

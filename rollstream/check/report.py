@@ -38,7 +38,7 @@ from learner.storage.hub_commits import recorded_commits
 from learner.teaching.check import check_teachers
 from learner.world_model.files import load_encoder
 from rollstream.check.attacks import Attack, Target
-from rollstream.check.episode import play_one
+from rollstream.check.episode import NOT_PLAYED, play_one
 from rollstream.check.memory import estimate_memory, report_plan
 from rollstream.check.paths import planned_paths
 from rollstream.check.rules import try_rules
@@ -96,14 +96,14 @@ def examine(config: Config, paid: bool = False) -> Report:
     limit = prompt_limit(config, info)
     questions = {key: origin for found in surveys for key, origin in found.questions.items()}
     plain = examples or tried
-    episode = None
-    if config.environment and config.environment.agent_name:
-        episode = asyncio.run(play_one(config, info, plain[0], paid))
-        plain = plain[:1]
+    shown, episode, added = plain, None, [0]
+    if not (config.environment and config.environment.agent_name):
+        shown = asyncio.run(_as_shown(config, info, plain))
+        added = [len(a.token_ids) - len(b.token_ids) for a, b in zip(shown, plain, strict=True)]
+    elif episode := asyncio.run(play_one(config, info, plain[0], paid)):
         shown = [plain[0].model_copy(update={"token_ids": np.array(episode.pop("first_prompt"))})]
     else:
-        shown = asyncio.run(_as_shown(config, info, plain))
-    added = [len(a.token_ids) - len(b.token_ids) for a, b in zip(shown, plain, strict=True)]
+        doubts.append(NOT_PLAYED)
     examined = sum(found.examined for found in surveys)
     rules, of_rules = try_rules(config, code, list(rewards))
     doubts += attack.warnings() + of_rules

@@ -8,14 +8,19 @@ import sys
 import psutil
 import pytest
 
+import rollstream
 from actors.environments.pool import EpisodeFailed
 from actors.scoring.scorer import Scorer
 from common.config import build_config
 from common.errors import InputError
-from common.messages import Group, Scored, decode, encode
+from common.messages import Group, Prompt, Scored, decode, encode
 from learner.data.source import DataSource
 from learner.evaluation.scores import _pass_rates
 from learner.monitoring.episodes import episode_metrics
+from learner.policy.model_info import load_model_info
+from rollstream.check.episode import play_one
+from rollstream.check.report import examine
+from rollstream.check.text import describe
 from tests.support.episodes import episodes_of, tool_call
 from tests.support.gateway import Script, copy_agents
 from tests.support.models import EOS
@@ -326,3 +331,31 @@ def test_an_agent_that_cannot_work_is_refused_at_the_start(play, environment, me
 def test_settings_that_do_not_go_with_an_agent_are_refused(tmp_path, settings, message):
     with pytest.raises(InputError, match=message):
         build_config({"model": "a/b", "data": {"train": "a.jsonl"}, **settings}, tmp_path)
+
+
+def test_an_agent_may_be_given_as_an_object_and_check_shows_its_episode(tmp_path, long_model, monkeypatch):
+    def solve(question):
+        from openai import OpenAI
+
+        messages = [{"role": "user", "content": f"{question}\x1b[2J"}]
+        OpenAI().chat.completions.create(model="m", messages=messages, n=2, max_tokens=3, temperature=0)
+        return "my answer"
+
+    settings = {"model": str(long_model), "data": {"train": [{"question": "Why?", "answer": "my answer"}]}}
+    settings |= {"run": {"dir": str(tmp_path)}, "environment": {"agent": solve}, "rewards": "exact_match"}
+    report = examine(config := rollstream.load_config(settings))
+    assert report["examples"][0]["text"] == "<s>u:Why?\x1b[2J</s>a:"
+    shown = describe(report, {})
+    for line in ("request 2: a new conversation, forked", "| my answer", "rewards: exact_match 1"):
+        assert line in shown
+    assert "overridden: the client's temperature (0)" in shown
+
+    monkeypatch.setattr(
+        psutil, "virtual_memory", lambda real=psutil.virtual_memory: real()._replace(available=9)
+    )
+    assert (
+        asyncio.run(
+            play_one(config, load_model_info(config.model), Prompt(token_ids=[5], content="go"), paid=False)
+        )
+        is None
+    )

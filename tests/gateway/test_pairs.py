@@ -6,10 +6,15 @@ from functools import partial
 
 import psutil
 import pytest
+from transformers import AutoModelForCausalLM
 
+from learner.flow.ledger import Arrived
+from learner.storage.journal import Journal
 from tests.support.faults import die_after_step, same_bits, save_when_revived
 from tests.support.gateway import copy_agents
+from tests.support.models import make_tiny_model
 from tests.support.monitoring import undocumented
+from tests.support.policies import plain_results, row
 
 GATED = '''
 import json, os, time, urllib.request
@@ -40,8 +45,22 @@ def at_the_gate(folder, generator):
     return [process.pid for process in family if (folder / f"waiting-{process.pid}").exists()]
 
 
+def teacher_gap(pipeline, teacher):
+    """The largest error of the teacher's log-probs in the journal, over the segments of all episodes."""
+    model, gaps = AutoModelForCausalLM.from_pretrained(teacher), []
+    for event in Journal(pipeline.run_dir / "journal").events(since=0):
+        for completion in event.scored.group.completions if isinstance(event, Arrived) else []:
+            for segment in completion.segments:
+                mask = segment.arrays["loss_mask"]
+                logps, _ = plain_results(model, row(segment.prompt, segment.token_ids, mask))
+                gaps.append(abs(logps.detach().numpy() - segment.arrays["teacher_logps"][mask]).max())
+    assert len(gaps) >= 2 * 2 * 12
+    return max(gaps)
+
+
 def test_agents_play_on_while_the_learner_and_another_generator_are_killed(pipeline, long_model):
     folder = pipeline.folder
+    teacher = str(make_tiny_model(folder / "teacher", seed=1))
     (folder / "gated.py").write_text(GATED)
     (folder / "gate").touch()
     pipeline.write_rows("train.jsonl", range(12))
@@ -51,10 +70,11 @@ def test_agents_play_on_while_the_learner_and_another_generator_are_killed(pipel
         data={"shuffle": False},
         environment={"agent": "gated.py:solve", "max_episodes": 2, "call_timeout_s": 600},
         rewards=[],
+        teacher={"name": teacher, "weight": 0.5, "engine": "transformers"},
         sampling={"group_size": 2, "max_new_tokens": 64},
         learner={"steps": None, "groups_per_step": 2, "checkpoint_every": 10},
     )
-    pipeline.reward_worker()
+    pipeline.reward_worker(), pipeline.start("teacher")
     doomed, survivor = pipeline.generator(), pipeline.generator()
     learner = pipeline.learner()
     learner.wait_for_event("step", 2)
@@ -75,6 +95,7 @@ def test_agents_play_on_while_the_learner_and_another_generator_are_killed(pipel
         round(value * 10**9) for sample in samples for value in sample["rewards"]["environment/process"]
     }
     assert players >= set(playing) and not players & set(lost), "the very episodes were trained on"
+    assert teacher_gap(pipeline, teacher) < 1e-3
     for metrics in pipeline.metrics():
         assert (metrics["episodes/mean_turns"], metrics["agent/forked_ratio"]) == (
             3,
@@ -89,7 +110,7 @@ def test_each_client_library_on_vllm_with_lora_two_ranks_evaluation_and_a_replay
     rows = [{"client": c, "stream": s} for c in ("openai", "anthropic", "agents") for s in (False, True)]
     for name, text in (("train.jsonl", "go"), ("test.jsonl", "on")):
         (pipeline.folder / name).write_text(
-            "".join(json.dumps({"prompt": text, **row}) + "\n" for row in rows)
+            "".join(json.dumps({"prompt": text, **each}) + "\n" for each in rows)
         )
     pipeline.configure(
         model={"name": str(long_model), "lora": {"rank": 4}},

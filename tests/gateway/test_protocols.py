@@ -229,6 +229,14 @@ async def test_tool_choice(one):
     assert one.overrides == {}
 
 
+@episode(lambda prompt: "ok")
+async def test_opening_system_messages_are_joined_and_a_client_may_switch_the_thinking_off(one):
+    system = [{"role": "system", "content": "a"}, {"role": "developer", "content": "b"}]
+    await chat(one, [*system, *GO], extra_body={"chat_template_kwargs": {"enable_thinking": False}})
+    (prompt,) = prompts(one)
+    assert prompt.startswith("<|im_start|>system\na\n\nb<|im_end|>") and prompt.endswith("</think>\n\n")
+
+
 class Colour(pydantic.BaseModel):
     colour: str
 
@@ -348,7 +356,9 @@ async def test_after_the_episodes_time_no_request_is_sampled(one):
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:"}}]}]
 ODD_TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": [{"anyOf": 3}]}}}
+DEEP = {"function": {"name": "f", "arguments": '{"a":' * 800 + "1" + "}" * 800}}
 BAD = [
+    ("chat/completions", {"messages": [*GO, {"role": "assistant", "tool_calls": [DEEP]}]}, 400, "too deeply"),
     ("chat/completions", b"{", 400, "Invalid JSON"),
     ("chat/completions", b"[" * 100_000, 400, "Invalid JSON"),
     ("chat/completions", b'{"messages": [{"role": "user", "content": "\\ud800"}]}', 400, "Invalid JSON"),
