@@ -1,13 +1,12 @@
-"""Everything that roles say to each other: versioned msgpack, validated on arrival."""
+"""Everything that roles say to each other. `wire.py` writes and reads it."""
 
 from itertools import groupby
 from operator import itemgetter
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-import msgpack
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, model_validator
+from pydantic import AliasChoices, Field, FiniteFloat, model_validator
 
 from .agent_record import AgentRecord
 from .config import Config
@@ -15,26 +14,17 @@ from .config.needs import ActionChoice
 from .draw import Draw
 from .format_1 import upgrade_completion
 from .gpus import GpuSplit
-from .images.message import Images, PlacedImage, digest_of, packing_images, shifted, unpacking_images
+from .images.message import Images, PlacedImage, digest_of, shifted
 from .sampling import PLAIN, SamplingOptions
 from .segments import Segment, concatenated
 from .segments import TokenIds as TokenIds
 from .teaching import Teaching
-
-FORMAT = 2
-MAX_MESSAGE_BYTES = 256 * 2**20
-
-_BIG_INTEGER = 1  # a msgpack extension type: answers in maths data outgrow 64 bits
-
-
-class BadMessage(ValueError):
-    """Bytes that are not a message of the expected kind, or a message too large to send."""
-
-
-class Message(BaseModel):
-    """Unknown fields are ignored, so a field with a default can be added within one format."""
-
-    model_config = ConfigDict(frozen=True)
+from .wire import FORMAT as FORMAT
+from .wire import MAX_MESSAGE_BYTES as MAX_MESSAGE_BYTES
+from .wire import BadMessage as BadMessage
+from .wire import Message as Message
+from .wire import decode as decode
+from .wire import encode as encode
 
 
 class Prompt(Message):
@@ -377,55 +367,3 @@ class Receipt(Message):
 
     refusal: str | None = None
     full: bool = False
-
-
-M = TypeVar("M", bound=Message)
-
-
-def _pack_other(value: object) -> object:
-    if isinstance(value, int):
-        return msgpack.ExtType(_BIG_INTEGER, hex(value).encode())
-    raise TypeError(f"a {type(value).__name__} cannot travel in a message")
-
-
-def _unpack_other(code: int, data: bytes) -> int:
-    if code != _BIG_INTEGER:
-        raise ValueError(f"unknown extension type {code}")
-    return int(data, 16)
-
-
-def encode(message: Message, limit: int | None = MAX_MESSAGE_BYTES) -> bytes:
-    kind = type(message).__name__
-    data: bytes = msgpack.packb(
-        [FORMAT, kind, message.model_dump()],
-        default=packing_images(_pack_other),
-        unicode_errors="surrogatepass",
-    )
-    if limit and len(data) > limit:
-        raise BadMessage(f"a {kind} of {len(data):,} bytes is over the limit of {limit:,}")
-    return data
-
-
-def decode(data: bytes, *kinds: type[M], limit: int | None = MAX_MESSAGE_BYTES) -> M:
-    """Read a message of one of these kinds, or raise `BadMessage`."""
-    if limit and len(data) > limit:
-        raise BadMessage(f"a message of {len(data):,} bytes is over the limit of {limit:,}")
-    try:
-        version, name, fields = msgpack.unpackb(
-            data,
-            ext_hook=unpacking_images(_unpack_other),
-            strict_map_key=False,
-            unicode_errors="surrogatepass",
-        )
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise BadMessage(f"not a Rollstream message: {error}") from None
-    if version not in range(1, FORMAT + 1):
-        raise BadMessage(f"message format {version!r:.20}, where this Rollstream reads up to format {FORMAT}")
-    for kind in kinds:
-        if kind.__name__ == name:
-            try:
-                return kind.model_validate(fields)
-            except ValidationError as error:
-                first = error.errors()[0]
-                raise BadMessage(f"{'.'.join(map(str, (name, *first['loc'])))}: {first['msg']}") from None
-    raise BadMessage(f"a {name!r:.40} where a {' or '.join(kind.__name__ for kind in kinds)} was expected")

@@ -116,10 +116,10 @@ def check_environment(
         raise ValueError(f"the reward '{REWARD}' needs an environment: set environment.use")
     if algorithm == "priorzero" and not (environment and environment.use):
         raise ValueError("priorzero searches in an environment: set environment.use")
-    sources = [*data.train, *data.eval.values()]
+    played = [source for source in data.train if not (source.supervised or algorithm == "sft")]
+    sources = [*played, *data.eval.values()]
     plays_tasks = bool(environment and environment.verifiers)
-    wanted = [plays_tasks and not getattr(source, "supervised", False) for source in sources]
-    if wanted != [source.verifiers is not None for source in sources]:
+    if any((source.verifiers is not None) != plays_tasks for source in sources):
         raise ValueError(
             "a `verifiers` environment plays only its own tasks, and only it can play them: set "
             "environment.verifiers, and give each source as in {verifiers: {limit: 100}}"

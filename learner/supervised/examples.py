@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import structlog
@@ -14,7 +14,7 @@ import structlog
 from common.config import Config
 from common.config.data import Layout
 from common.messages import Prompt
-from common.segments import Segment
+from common.segments import Segment, TokenIds
 from learner.data.columns import Columns, as_text, find_key, get, parse_nested
 from learner.data.prompts import Messages, PromptMaker, Unusable, read_messages
 from learner.data.tables import DatasetRow
@@ -71,7 +71,9 @@ class ExampleMaker(PromptMaker):
                 if chat.is_raw
                 else _tidied(chat.messages, partial(self._templated, chat, prompt))
             )
-            if (size := max(len(each.token_ids) + np.size(each.prompt) for each in example)) > self._longest:
+            if (
+                size := max(len(each.token_ids) + len(cast(TokenIds, each.prompt)) for each in example)
+            ) > self._longest:
                 raise Unusable("too_long", f"the example has {size:,} tokens, {self._over}", size)
         except Unusable:
             if self._optional:

@@ -86,18 +86,20 @@ def examine(config: Config, paid: bool = False) -> Report:
     check_teachers(config, info)
     examples = [prompt for found in surveys for prompt in found.examples]
     of_sets = [Target(p, name) for name, (some, _) in held_out.items() for p in some[:_HELD_OUT_EXAMPLES]]
-    first = [Target(prompt, None) for prompt in examples] + of_sets
-    tried = [target.prompt for target in first]
+    tried = examples + [target.prompt for target in of_sets]
+    # No reward and no environment ever sees a supervised example.
+    first = [Target(prompt, None) for prompt in examples if not prompt.example] + of_sets
     # In turns, so that every source has had one if the time runs out.
-    samples = [[Target(prompt, None) for prompt in found.sample] for found in surveys]
+    samples = [[Target(prompt, None) for prompt in found.sample if not prompt.example] for found in surveys]
     targets = [target for turn in zip_longest(*samples, of_sets) for target in turn if target]
     rewards, attack = asyncio.run(_try_rewards(config.for_ready_text, info, first, targets, data.rows, paid))
     lengths = [length for found in surveys for length in found.lengths]
     limit = prompt_limit(config, info)
     questions = {key: origin for found in surveys for key, origin in found.questions.items()}
-    plain = examples or tried
+    played = [prompt for prompt in examples if not (of_episode and prompt.example)]
+    plain = played or [target.prompt for target in of_sets]
     shown, episode, added = plain, None, [0]
-    if not (config.environment and config.environment.agent_name):
+    if not (plain and config.environment and config.environment.agent_name):
         shown = asyncio.run(_as_shown(config, info, plain))
         added = [len(a.token_ids) - len(b.token_ids) for a, b in zip(shown, plain, strict=True)]
     elif episode := asyncio.run(play_one(config, info, plain[0], paid)):
@@ -107,7 +109,7 @@ def examine(config: Config, paid: bool = False) -> Report:
     examined = sum(found.examined for found in surveys)
     rules, of_rules = try_rules(config, code, list(rewards))
     doubts += attack.warnings() + of_rules
-    report = {
+    report: Report = {
         "rows": data.rows,
         "examined": examined,
         "sampled": examined < data.rows,

@@ -70,7 +70,7 @@ def test_the_learner_alone_with_lora_two_ranks_a_held_out_loss_the_best_model_an
 
 
 def test_a_generator_gets_only_the_evaluated_versions_also_across_a_rewind(examples):
-    examples.configure(evaluation={"every": 2, "group_size": 8})
+    examples.configure(evaluation={"every": 2, "group_size": 8}, rewards=[{"use": "rewards.py:low_bytes"}])
     generator, _ = examples.generator(), examples.reward_worker()
     allow_steps(examples, 3)
     learner = examples.learner(faults=[stop_at_the_allowed_step])
@@ -87,7 +87,7 @@ def test_a_generator_gets_only_the_evaluated_versions_also_across_a_rewind(examp
     ]
     before, after = (examples.summary()["evaluation"][label] for label in ("before", "after"))
     assert after["eval/test/version_min"] == 5 and after["eval/test/sft/loss"] < before["eval/test/sft/loss"]
-    assert after["eval/test/reward"] > before["eval/test/reward"], "the generator has learned to write sevens"
+    assert after["eval/test/reward"] > 0.8 > before["eval/test/reward"], "the generator writes sevens"
 
 
 def test_examples_keep_their_share_of_each_step_beside_a_curriculum_and_dynamic_sampling(examples):
