@@ -26,24 +26,24 @@ from rollstream import load_config
 from . import digit_rewards
 
 
-class _Sampler:
+class Sampler:
     def __init__(self, config: Config, trainer: Trainer, tokenizer: Any) -> None:
         self._config, self._trainer, self._tokenizer = config, trainer, tokenizer
-        self._model = AutoModelForCausalLM.from_pretrained(config.model.name)
+        self.model = AutoModelForCausalLM.from_pretrained(config.model.name)
         self._random = torch.Generator().manual_seed(config.run.seed)
 
     @torch.no_grad()
     def groups(self, prompts: list[Prompt], size: int, version: int) -> list[Scored]:
         """Sample with the learner's present weights, and score."""
-        self._model.load_state_dict(dict(self._trainer.sampler_tensors()), strict=False)
+        self.model.load_state_dict(dict(self._trainer.sampler_tensors()), strict=False)
         limit = self._config.sampling.max_new_tokens
         newest = torch.tensor([prompt.token_ids.tolist() for prompt in prompts]).repeat_interleave(size, 0)
         cache, drawn, distributions = None, [], []
         # A prompt's noise does not depend on when it is sampled, so runs of one seed differ less by luck.
-        shape = (size, limit, self._model.config.vocab_size)
+        shape = (size, limit, self.model.config.vocab_size)
         noise = torch.cat([torch.empty(shape).exponential_(generator=self._random) for _ in prompts])
         for position in range(limit):
-            output = self._model(newest, past_key_values=cache, logits_to_keep=1)
+            output = self.model(newest, past_key_values=cache, logits_to_keep=1)
             cache, logps = output.past_key_values, output.logits[:, -1].log_softmax(-1)
             newest = (logps.exp() / noise[:, position]).argmax(-1, keepdim=True)
             drawn.append(newest)
@@ -96,7 +96,7 @@ def train_in_one_process(settings: dict[str, Any]) -> list[dict[str, float]]:
     config = load_config({name: value for name, value in settings.items() if name != "scale_by_ess"})
     info = load_model_info(config.model, {})
     data, trainer = TrainingData(config, info), Trainer(config, info)
-    sampler, (held_out, _) = _Sampler(config, trainer, info.tokenizer), read_held_out(config, info, "test")
+    sampler, (held_out, _) = Sampler(config, trainer, info.tokenizer), read_held_out(config, info, "test")
     steps, size = config.learner.steps or 0, config.learner.groups_per_step
 
     def evaluate() -> dict[str, float]:

@@ -30,6 +30,13 @@ def difference(values: Sequence[float], baseline: Sequence[float]) -> str:
     return f"{mean:+.3f} ({mean - half:+.3f} to {mean + half:+.3f})"
 
 
+def ratio(values: Sequence[float], baseline: Sequence[float]) -> str:
+    """The geometric mean of the ratios, seed by seed, with its 95% interval."""
+    logs = [math.log(value / base) for value, base in zip(values, baseline, strict=True)]
+    mean, half = fmean(logs), _T_95[len(logs)] * stdev(logs) / math.sqrt(len(logs))
+    return f"{math.exp(mean):.2f} ({math.exp(mean - half):.2f} to {math.exp(mean + half):.2f})"
+
+
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
         print("|", " | ".join(map(str, row)), "|")
