@@ -343,7 +343,7 @@ class _Learner:
             "evaluation": {label: {"step": e.step, **e.metrics} for label, e in ledger.evaluations.items()},
         }
         if self.config.data.curriculum:
-            summary["pools"] = pool_sizes(ledger.pools.tallies, self.data.rows)
+            summary["pools"] = pool_sizes(ledger.pools.tallies, self.data.sampled_rows)
         if self.state.stopped_early:
             summary["stopped_early"] = self.state.stopped_early
         self.folder.write_json("summary.json", summary)

@@ -36,6 +36,11 @@ def check_curriculum(config: "Config") -> None:
             "data.curriculum retires prompts whose rewards do not differ, but with these settings "
             f"{config.algorithm.name} learns from those as well"
         )
+    if any(source.supervised and source.weight is None for source in config.data.train):
+        raise ValueError(
+            "with data.curriculum, supervised examples would take the place of every retired prompt: "
+            "give each source in data.train a weight"
+        )
     if config.sampling.group_size == 1:
         raise ValueError("data.curriculum compares the completions of a group: raise sampling.group_size")
     if curriculum.reward and curriculum.reward.partition("/")[0] not in labels:

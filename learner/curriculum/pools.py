@@ -125,4 +125,6 @@ def _grounds(config: Config) -> object:
         return None
     # Code counts by its file's name, so that a project can be moved.
     rewards = [(Path(r.use).name, r.args, r.gate, r.sources) for r in config.rewards]
-    return curriculum.reward, curriculum.min_spread, rewards, config.reward_weights, config.sampling
+    environment = config.environment
+    episodes = environment and (environment.args, environment.max_turns, environment.max_turn_tokens)
+    return curriculum.reward, curriculum.min_spread, rewards, config.reward_weights, config.sampling, episodes

@@ -80,7 +80,9 @@ def review(groups: Sequence[Scored], ledger: Ledger, algorithm: Algorithm, data:
         tallies[draw.part] = Tally(sizes=dict(sizes), signal=signal, reward=reward)
 
     after = pools.tallies | tallies
-    metrics = {f"curriculum/{pool}": float(size) for pool, size in pool_sizes(after, data.rows).items()}
+    metrics = {
+        f"curriculum/{pool}": float(size) for pool, size in pool_sizes(after, data.sampled_rows).items()
+    }
     metrics["curriculum/passes"] = data.passes
     metrics |= _mixed("curriculum/reward", {part: tally.reward for part, tally in after.items()}, data)
     metrics |= _mixed("curriculum/step_reward", step_rewards, data)

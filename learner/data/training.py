@@ -123,8 +123,15 @@ class TrainingData:
         return not self.rows or (self._epochs is not None and self.epoch >= self._epochs)
 
     @property
+    def sampled_rows(self) -> int:
+        """Those that are no supervised examples."""
+        return sum(len(source) for index, source in enumerate(self.sources) if not self._supervised[index])
+
+    @property
     def passes(self) -> float:
-        return sum(self._drawn) / self.rows
+        """Over the sampled rows."""
+        drawn = (count for index, count in enumerate(self._drawn) if not self._supervised[index])
+        return sum(drawn) / self.sampled_rows
 
     @property
     def given(self) -> int:

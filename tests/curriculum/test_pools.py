@@ -134,6 +134,15 @@ def test_sources_with_weights_keep_their_shares(tmp_path):
     assert mean(run, "curriculum/reward", -30) == pytest.approx(1 / 4 + 3 / 4 * 1 / 6, abs=0.03)
 
 
+def test_supervised_rows_are_in_no_pool(tmp_path):
+    sampled, examples = (
+        write_rows(tmp_path / name, rows_with([0, 1] * 4)) for name in ("a.jsonl", "b.jsonl")
+    )
+    train = [{"path": examples, "weight": 1, "supervised": True}, {"path": sampled, "weight": 1}]
+    run = start(tmp_path, None, train=train).run()
+    assert (sizes(run), run.data.passes) == ([0, 0, 4, 4], 1)
+
+
 def test_sources_without_weights_count_as_one_table(tmp_path):
     run = two_sources(tmp_path, [None, None])
     assert sizes(run) == [0, 20, 60, 40]
@@ -271,6 +280,7 @@ def test_a_submitted_prompt_and_an_unscored_group_move_no_row(tmp_path):
         (["data.curriculum.reward=lenght"], "did you mean 'length'"),
         (["data.curriculum.max_repeats=0"], "would have no effect, as one epoch"),
         (["data.curriculum={max_repeats: 0, signal_target: 0.5}"], "signal_target would have no effect"),
+        (["data.train=[{path: a.jsonl}, {path: b.jsonl, supervised: true}]"], "give each source"),
         (["data.curriculum.retry_easy=0"], "retry_easy"),
     ],
 )
