@@ -6,8 +6,8 @@ known. Those with `b` can be learned:
 
 - `shift`: raise each digit by 1. As in `digits.py`, the model has been taught to shift each by one of four
   amounts at random, and the reward is the share of right digits.
-- `tables`: replace each digit by a table of its place. For each of the 40 entries the model has been taught the
-  right digit with a chance between 0.4 and 0.9, and otherwise one wrong digit. Only the whole answer is paid.
+- `tables`: replace each digit by a table of its place. For each of the 40 entries the model has been taught
+  the right digit with a chance from 0.4 to 0.9, and otherwise one wrong digit. Only the whole answer is paid.
 """
 
 import json
@@ -96,8 +96,8 @@ def solutions(model: Path, rows: Rows) -> "Tensor":
 def expected_rewards(name: Name, model: "PreTrainedModel", ids: "Tensor") -> "Tensor":
     """Of each row, at temperature 1.
 
-    For `tables` it is exact: the probability of the one right reply. For `shift` it is the mean probability of
-    the right digit along a sampled reply, which is unbiased and has little noise.
+    For `tables` it is exact: the probability of the one right reply. For `shift` it is the mean probability
+    of the right digit along a sampled reply, which is unbiased and has little noise.
     """
     import torch
 

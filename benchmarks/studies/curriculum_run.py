@@ -62,7 +62,7 @@ class _OneProcess:
 
 
 def train_to_goal(name: Name, settings: Settings, goal: float) -> Run:
-    """A line for each evaluation. Its tokens are all that were sampled, whether trained, dropped or waiting."""
+    """A line for each evaluation. It counts all sampled tokens, whether trained, dropped or waiting."""
     run, lines, metrics = _OneProcess(settings), [], dict[str, float]()
     held_out = solutions(Path(run.config.model.name), held_out_rows(name))
     while True:
