@@ -44,7 +44,7 @@ def train_with_trl(file: Path, options: dict[str, Any]) -> dict[str, Any]:
 
     class Record(TrainerCallback):
         def on_log(self, *_: Any, logs: Any, **__: Any) -> None:
-            steps.extend([(time.time(), logs["num_tokens"])] * ("loss" in logs))
+            steps.extend([(time.time(), time.process_time(), logs["num_tokens"])] * ("loss" in logs))
 
     keep_freed_memory()
     settings = {
@@ -66,8 +66,8 @@ def train_with_trl(file: Path, options: dict[str, Any]) -> dict[str, Any]:
     } | options
     rows = Dataset.from_list(list(map(json.loads, file.read_text().splitlines())))
     SFTTrainer(MODEL, SFTConfig(**settings), train_dataset=rows, callbacks=[Record()]).train()
-    (began, first), (ended, total) = steps[0], steps[-1]
-    return {"steps": len(steps), "tokens": total - first, "seconds": ended - began}
+    seconds, cpu_seconds, tokens = (last - first for first, last in zip(steps[0], steps[-1], strict=True))
+    return {"steps": len(steps), "tokens": tokens, "seconds": seconds, "cpu_seconds": cpu_seconds}
 
 
 def run_trl(file: Path, options: str) -> dict[str, Any]:

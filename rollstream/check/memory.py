@@ -23,7 +23,7 @@ def estimate_memory(layout: Layout, prompt_tokens: int) -> dict[str, dict[str, i
         generator["KV cache"] = min(generator["KV cache"], fitting)
     return {
         "learner": needs.learner(plan.micro_batch_tokens, plan.gradient_checkpointing),
-        "generator": generator,
+        **({"generator": generator} if layout.config.samples else {}),
     }
 
 
@@ -42,7 +42,7 @@ def report_plan(layout: Layout) -> dict[str, Any]:
         "micro_batch_tokens": plan.micro_batch_tokens,
         "gradient_checkpointing": plan.gradient_checkpointing,
         "shared_gpu": plan.split is not None,
-        "generator_share": share if machine.cards else None,
+        "generator_share": share if machine.cards and layout.config.samples else None,
         "given": given + ["generator_share"] * bool(layout.given_share),
         "warnings": warnings,
     }

@@ -17,7 +17,8 @@ from learner.policy.selfcheck import expected_mode
 def planned_paths(config: Config, info: ModelInfo) -> dict[str, str]:
     """A sentence for each role. Raises `InputError` if the chosen engine cannot run the model."""
     model = skeleton(config, info)
-    return {"learner": _path(expected_mode(model)[1]), "generator": _generator(config, info, model)}
+    paths = {"learner": _path(expected_mode(model)[1])}
+    return paths | {"generator": _generator(config, info, model)} if config.samples else paths
 
 
 def _generator(config: Config, info: ModelInfo, model: Any) -> str:

@@ -221,3 +221,25 @@ def test_an_errors_row_names_its_type_and_stays_open_in_the_address(browser, url
 )
 def test_an_errors_headline(error, expected):
     assert headline(error) == expected
+
+
+def test_the_pipeline_shows_the_runs_own_roles_and_a_falling_kl_is_good(browser, url, tmp_path, capsys):
+    teacher = {"name": "t", "role": "teacher", "host": "big", "pid": 7, "ready": True, "version": None}
+    teacher |= {"busy": 2, "rates": {"groups": 0.5, "tokens": 90}, "totals": {}, "engine": "vllm on cuda"}
+    queues = {"teacher-a-1": {"waiting": 2, "taken": 2}, "teacher-b-2": {"waiting": 3, "taken": 0}}
+    status = {"algorithm": "distill", "roles": ["generator", "reward", "teacher"], "queues": queues}
+    kl = {step: {"distill/kl": 1 / step} for step in range(1, 5)}
+    write_steps(tmp_path, range(1, 5), kl, workers=[teacher], **status)
+    assert re.search(
+        r"2 teacher-a-1, 3 teacher-b-2.*teacher +big +7 +2 +30 +90", terminal(tmp_path, capsys), re.S
+    )
+    with watched_page(browser, url) as page:
+        expect(page.locator(".stage h3")).to_have_text(
+            ["Generators (0)", "Teachers (1)", "Reward workers (0)", "Learner"]
+        )
+        expect(page.locator(".queue b")).to_have_text(["0", "5", "0", "0"])
+        expect(page.locator(".tile").filter(has_text="KL to the teacher").locator(".good")).to_have_text(
+            "0.25"
+        )
+        write_status(tmp_path, algorithm="sft", roles=[])
+        expect(page.locator(".stage h3")).to_have_text(["Learner"])
