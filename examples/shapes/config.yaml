@@ -29,15 +29,15 @@ sampling:
 
 algorithm:
   max_staleness: 1
-  entropy_weight: 0.1  # so that the model does not settle on one digit before it has learnt to look
+  advantage: advantage.py:by_rarity
 
 learner:
-  steps: 75
+  steps: 60
   groups_per_step: 8
-  learning_rate: 2.0e-4
+  learning_rate: 3.0e-4
+  schedule: linear
 
 evaluation:
-  every: 25
   temperature: 0
   group_size: 1
 

@@ -17,7 +17,7 @@ def draw(count: int, dice: random.Random) -> Image.Image:
     picture, cell = Image.new("RGB", (SIDE, SIDE), "white"), SIDE // CELLS
     pen = ImageDraw.Draw(picture)
     for place in dice.sample(range(CELLS**2), count):
-        size = dice.randint(24, 32)
+        size = dice.randint(30, 34)
         x, y = (index * cell + dice.randint(3, cell - size - 3) for index in divmod(place, CELLS))
         dice.choice([pen.ellipse, pen.rectangle])((x, y, x + size, y + size), dice.choice(COLOURS))
     return picture
@@ -26,7 +26,7 @@ def draw(count: int, dice: random.Random) -> Image.Image:
 def write(folder: Path) -> None:
     (folder / "pictures").mkdir(parents=True, exist_ok=True)
     dice = random.Random(0)
-    for split, size in (("train", 200), ("test", 100)):
+    for split, size in (("train", 160), ("test", 100)):
         with (folder / f"{split}.jsonl").open("w") as file:
             for number in range(size):
                 count, path = 1 + number % MOST, f"pictures/{split}-{number}.png"
