@@ -71,7 +71,7 @@ class ModelCard:
             eval_results=results or None,
             library_name="peft" if is_adapter else "transformers",
             model_name=f"{PurePosixPath(model).name}-{config.algorithm.name}",
-            pipeline_tag="text-generation",
+            pipeline_tag="image-text-to-text" if config.images.wanted else "text-generation",
             tags=[
                 "rollstream",
                 *["reinforcement-learning"] * (not config.algorithm.needs.examples),
