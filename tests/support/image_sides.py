@@ -48,7 +48,7 @@ def tower_of(model):
 def check_family(tmp_path, name, lora, images, **generator):
     with both_sides(tmp_path, name, lora=lora, images=images, **generator) as (sides, prompts):
         policy, (sequences, tokens) = sides.policy, written(sides, prompts)
-        assert gap(sides, prompts) < 1e-4
+        assert (first_gap := gap(sides, prompts)) < 1e-4, first_gap
         before = policy.score(sequences)
         assert np.array_equal(prompts[1].token_ids, prompts[2].token_ids)
         assert (before[1] - before[2]).abs().max() > 0.01, "a model that sees so little would hide a mix-up"

@@ -47,6 +47,7 @@ def image_arguments(settings: ImagesConfig) -> dict[str, Any]:
         "language_model_only": False,
         "limit_mm_per_prompt": {"image": settings.max_count, "video": 0, "audio": 0},
         "mm_processor_cache_gb": 0,
+        "mm_device_do_normalize": False,  # or Qwen-VL's pixels would be normalised twice
     }
 
 
