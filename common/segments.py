@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, model_validator
 
-from .images.message import Images, check_places, shifted
+from .images.message import Images, PlacedImage, check_places, shifted
 
 
 def _token_ids(value: Any) -> NDArray[np.int32]:
@@ -85,6 +85,13 @@ class Segment(BaseModel):
         token_ids = np.concatenate([self.token_ids, ending.token_ids])
         images = self.images + shifted(ending.images, len(self.token_ids))
         return Segment(**dict(self) | {"token_ids": token_ids, "images": images, "arrays": arrays})
+
+
+def added_images(of_row: Sequence[PlacedImage], segments: Sequence[Segment]) -> list[PlacedImage]:
+    """The distinct images that an episode showed the model beyond those of its row."""
+    shown = {image.data: image for each in segments for image in (*each.prompt_images, *each.images)}
+    own = {image.data for image in of_row}
+    return [image for data, image in shown.items() if data not in own]
 
 
 def concatenated(segments: Sequence[Segment], name: str) -> NDArray[Any]:

@@ -11,8 +11,10 @@ import structlog
 
 from common.config import Config
 from common.errors import InputError
+from common.images.processor import Processor
 from common.messages import Prompt, TokenIds
 
+from .album import Album
 from .pool import EpisodeFailed
 from .template import MARK, QUESTION, WITH_TOOLS, ChatTemplate
 from .template import Messages as Messages
@@ -21,9 +23,16 @@ log = structlog.get_logger()
 
 
 class Chat(ChatTemplate):
-    def __init__(self, config: Config, tokenizer: Any, stop_ids: list[int], tools: Messages) -> None:
+    def __init__(
+        self,
+        config: Config,
+        tokenizer: Any,
+        stop_ids: list[int],
+        tools: Messages,
+        processor: Processor | None = None,
+    ) -> None:
         """Raises `InputError` for a template whose turns cannot be appended to each other."""
-        super().__init__(config, tokenizer, stop_ids)
+        super().__init__(config, tokenizer, stop_ids, processor)
         self._system = config.data.system_prompt
         self._tools = [*(config.data.tools or []), *tools] or None
         try:
@@ -35,9 +44,10 @@ class Chat(ChatTemplate):
                 f"environment: {error}. Name a Jinja file with another in model.chat_template"
             ) from None
 
-    def opening(self, prompt: Prompt, observation: str) -> TokenIds:
+    def opening(self, prompt: Prompt, observation: str, album: Album | None = None) -> TokenIds:
         """The row's messages, with the observation added to the last, up to where the model replies."""
-        content = prompt.content
+        album = album or Album()
+        content, observation = album.content_of(prompt), album.admitted(observation)
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else list(content)
         if self._system and messages[0]["role"] not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": self._system})
@@ -49,19 +59,21 @@ class Chat(ChatTemplate):
         elif observation:
             messages.append({"role": "user", "content": self.escaped(observation)})
         if self.templated:
-            ids = self.encode(self.render(messages, self._tools))
+            text = self.render(messages, self._tools)
         else:
-            ids = self.encode("\n\n".join(m["content"] for m in messages) + ("\n" if observation else ""))
+            text = "\n\n".join(m["content"] for m in messages) + ("\n" if observation else "")
+        ids = album.encode(text, self.encode, templated=self.templated)
         return np.array(self.with_bos(ids, prompt), np.int32)
 
-    def between(self, messages: Messages, *, closed: bool) -> TokenIds:
+    def between(self, messages: Messages, album: Album | None = None, *, closed: bool) -> TokenIds:
         """The tokens between one reply and the next. A `closed` reply has its own stop token."""
-        messages = [{**message, "content": self.escaped(message["content"])} for message in messages]
+        album = album or Album()
+        messages = [{**each, "content": self.escaped(album.admitted(each["content"]))} for each in messages]
         if self.templated:
             text = self._after_reply([QUESTION], messages)
         else:
             text = "".join([self.stops[0], *(f"{message['content']}\n" for message in messages)])
-        return np.array(self.encode(text)[closed:], np.int32)
+        return np.array(album.encode(text, self.encode, templated=self.templated)[closed:], np.int32)
 
     def action(self, text: str) -> TokenIds:
         """An action's text, encoded as a whole reply."""

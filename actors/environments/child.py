@@ -55,7 +55,9 @@ class _Runner:
     _environment: CheckedEnvironment | None = None
 
     def __init__(self, spec: dict[str, Any]) -> None:
-        self._args = spec["args"]
+        self._args, self._images = spec["args"], spec["images"]
+        for module in ("common.images.sources", "PIL.Image") if self._images else ():
+            importlib.import_module(module)  # once, for all forks
         self._make = _load_class(spec) if spec["use"] else None
         self.tools = {
             tool.name: tool for tool in (_load_tool(use, spec, self._make) for use in spec["tools"])
@@ -63,6 +65,11 @@ class _Runner:
 
     def reset(self, row: dict[str, Any], seed: int) -> Observation:
         _seed(seed)
+        if self._images and self._make:
+            from common.images.pictures import decode
+
+            pictures = list(map(decode, row["images"]))
+            row |= {"images": pictures, "image": next(iter(pictures), None)}
         self._environment = CheckedEnvironment(self._make(**self._args)) if self._make else None
         return self._environment.reset({"seed": seed, **row}) if self._environment else ""
 
@@ -80,7 +87,8 @@ class _Runner:
             return Search(**settings, rng=random.Random()).visits(self._environment, prior)
 
     def call_tool(self, name: str, arguments: str) -> tuple[str, bool]:
-        return self.tools[name].call(arguments, self._environment and self._environment.instance)
+        instance = self._environment and self._environment.instance
+        return self.tools[name].call(arguments, instance, images=self._images)
 
     def close(self) -> None:
         environment, self._environment = self._environment, None

@@ -1,9 +1,11 @@
 """An episode in which the model writes its replies. Each turn is appended to the ids already sampled."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from common.images.marks import cleaned, with_tags
 from common.messages import Ending
 
 from ..engines.interface import Engine
@@ -22,12 +24,14 @@ class Conversation:
     calls: CallReader | None
 
     async def run(self, episode: RunningEpisode, process: EpisodeProcess) -> Ending:
-        prompt = episode.check_length(self.chat.opening(episode.task.prompt, episode.observation))
+        album = episode.album
+        opening = await album.work(self.chat.opening, episode.task.prompt, episode.observation, album)
+        prompt = marked = episode.check_length(opening)
         while True:
-            before = np.concatenate([prompt, episode.tokens.token_ids])
+            before, _ = album.placed(marked)
             limit = min(episode.room, episode.settings.max_turn_tokens or episode.room)
-            (reply,) = await self.engine.sample(
-                before, 1, limit, episode.task.temperature, episode.task.options
+            (reply,) = await album.sample(
+                self.engine, marked, 1, limit, episode.task.temperature, episode.task.options
             )
             episode.append(reply, None if episode.tokens.segments else prompt)
             ids, marks = reply.token_ids.tolist(), self.codec.marks
@@ -52,12 +56,13 @@ class Conversation:
 
             if ending := episode.limit_reached():
                 return ending
-            between = self.chat.between(messages, closed=closed)
+            between = await album.work(partial(self.chat.between, closed=closed), messages, album)
             if len(between) >= episode.room:
                 return "token_limit"
             episode.append_masked(between)
+            marked = np.concatenate([marked, reply.token_ids, between])
             if self.calls:
-                episode.messages += messages
+                episode.messages += with_tags(messages)
 
 
 async def _call_tools(
@@ -67,7 +72,9 @@ async def _call_tools(
     failures = 0
     for name, arguments, error, call_id in calls:
         try:
-            result, failed = (error, True) if error else await process.call("call_tool", name, arguments)
+            result, failed = (
+                (cleaned(error), True) if error else await process.call("call_tool", name, arguments)
+            )
         except EpisodeFailed as fault:
             episode.record(reply, "", tool_calls=len(messages) + 1, tool_failures=failures + 1)
             raise EpisodeFailed(f"the tool {name}: {fault}") from None

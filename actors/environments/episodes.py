@@ -11,7 +11,9 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from common.agent_record import NO_PROMPT
-from common.messages import Completion, Group, Settings, Task, TokenIds
+from common.images.marks import MARK
+from common.images.processor import Processor
+from common.messages import Completion, Group, Prompt, Settings, Task
 
 from ..engines.interface import Engine
 from ..gateway.agents import Agent, Overrides
@@ -20,10 +22,12 @@ from ..gateway.server import Gateway
 from ..gateway.session import Service
 from ..scoring.text import TextCodec
 from ..world_model.searcher import Searcher
+from .album import Album
 from .chat import Chat
 from .conversation import Conversation
 from .planner import Planner
 from .pool import EpisodeFailed, EpisodeProcess, ProcessPool
+from .rows import for_agent, for_environment
 from .running import Interrupted, RunningEpisode
 from .template import ChatTemplate
 from .tools import CallReader, schema
@@ -57,12 +61,14 @@ class Episodes:
         self._prompt_limit = settings.context_length - settings.config.longest_completion
         self._codec = TextCodec(settings.files, [])
         self.overrides = Overrides()
+        wanted, options = self._config.images.wanted, self._config.model.code_options
+        self._processor = Processor.in_folder(folder, options) if wanted else None
         if gateway:
-            template = ChatTemplate(self._config, tokenizer, settings.stop_ids)
+            template = ChatTemplate(self._config, tokenizer, settings.stop_ids, self._processor)
             self._prompts = Prompts(template, self._codec, settings.context_length)
         else:
             tools = [schema(tool) for tool in pool.tools]
-            self._chat = Chat(self._config, tokenizer, settings.stop_ids, tools)
+            self._chat = Chat(self._config, tokenizer, settings.stop_ids, tools, self._processor)
             self._calls = CallReader(self._chat, tools, self._codec.marks) if tools else None
         self._totals: dict[str, float] = defaultdict(float)
         self._running: set[asyncio.Task[Completion]] = set()
@@ -122,12 +128,14 @@ class Episodes:
         for job in self._running:
             job.cancel()
 
-    async def first_prompt(self, task: Task) -> TokenIds:
+    async def first_prompt(self, task: Task) -> Prompt:
         """The prompt of the first turn. Raises `EpisodeFailed`."""
         episode = self._new_episode(task)
         async with self._pool.acquire() as process:
             await self._reset(episode, process)
-        return episode.check_length(self._chat.opening(episode.task.prompt, episode.observation))
+        opening = self._chat.opening(episode.task.prompt, episode.observation, episode.album)
+        token_ids, images = episode.album.placed(episode.check_length(opening))
+        return task.prompt.model_copy(update={"token_ids": token_ids, "images": images})
 
     async def _episode(self, task: Task) -> Completion:
         episode = self._new_episode(task)
@@ -145,7 +153,8 @@ class Episodes:
             self._totals["tokens"] += int(episode.tokens.loss_mask.sum())
 
     def _new_episode(self, task: Task) -> RunningEpisode:
-        return RunningEpisode(task, self._settings, self._prompt_limit)
+        album = Album(self._processor, self._config.images, Path(self._settings.folder or ""))
+        return RunningEpisode(task, self._settings, self._prompt_limit, album)
 
     async def _reset(self, episode: RunningEpisode, process: EpisodeProcess) -> None:
         task, first = episode.task, await process.call("reset", *self._row(episode.task))
@@ -156,7 +165,7 @@ class Episodes:
             raise EpisodeFailed(
                 "a world model reads the row's prompt and a text, so reset cannot give messages"
             )
-        prompt = task.prompt.model_copy(update={"content": self._chat.escaped_json(first)})
+        prompt = task.prompt.model_copy(update={"content": self._chat.escaped_json(first), "images": ()})
         episode.task = task.model_copy(update={"prompt": prompt})
         episode.opening = "\n".join(f"{message['role']}: {message['content']}" for message in first)
 
@@ -169,5 +178,9 @@ class Episodes:
             if task.held_out
             else f"{self._config.run.seed} {task.id}".encode()
         )
-        asked = {} if prompt.content == NO_PROMPT else {"prompt": prompt.content}
+        asked: dict[str, Any] = {"prompt": prompt.content}
+        if self._processor:
+            asked = for_agent(prompt) if self._gateway else for_environment(prompt)
+        if prompt.content == MARK * len(prompt.images) + NO_PROMPT:
+            del asked["prompt"]
         return {**asked, "answer": prompt.answer, **prompt.columns}, zlib.crc32(key)

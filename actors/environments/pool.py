@@ -93,6 +93,7 @@ class ProcessPool:
         needs = config.algorithm.needs
         searched = ["valid_actions", *([] if needs.world_model else ["clone"])] if needs.search else []
         self._spec = self._settings.model_dump() | {"url": url, "methods": ["reset", "step", *searched]}
+        self._spec["images"] = config.images.wanted
         self._parent: Process | None = None
         self._fd_socket = socket.socket(socket.AF_UNIX)
         self._starting = asyncio.Lock()

@@ -7,8 +7,10 @@ from typing import Any
 from actors.user_code.faults import shorten
 from common.agent_record import AgentRecord
 from common.config.environment import EnvironmentConfig
+from common.images.marks import with_tags
 from common.messages import Completion, Ending, Episode, Task, TokenIds, Turn
 
+from .album import Album
 from .pool import EpisodeFailed, EpisodeProcess
 
 KEPT_CHARACTERS = 20_000
@@ -23,6 +25,7 @@ class RunningEpisode:
     task: Task
     settings: EnvironmentConfig
     prompt_limit: int
+    album: Album = field(default_factory=Album)
     observation: str = ""
     """The environment's first observation."""
     tokens: Completion = field(default_factory=Completion.empty)
@@ -40,7 +43,7 @@ class RunningEpisode:
     @property
     def first_observation(self) -> str:
         """As the learner will get it."""
-        return shorten(self.opening or self.observation, KEPT_CHARACTERS)
+        return shorten(with_tags(self.opening or self.observation), KEPT_CHARACTERS)
 
     def check_length(self, prompt: TokenIds) -> TokenIds:
         if len(prompt) > self.prompt_limit:
@@ -54,16 +57,20 @@ class RunningEpisode:
         """With a `prompt`, the tokens begin a new segment."""
         if tokens.finish_reason == "abort":
             raise Interrupted
-        self.tokens = self.tokens.followed_by(tokens, prompt)
+        self.tokens = (
+            self.tokens.followed_by(tokens)
+            if prompt is None
+            else self.album.begun(self.tokens, tokens, prompt)
+        )
 
     def append_masked(self, ids: TokenIds, prompt: TokenIds | None = None) -> None:
         """Add tokens that the model did not sample. They take the last version, so staleness is unchanged."""
         version = self.tokens.spans[-1][0] if self.tokens.spans else self.task.version
-        spans = [(version, len(ids))] if len(ids) else []
-        self.append(Completion.of(ids, [0.0] * len(ids), spans, "stop", loss_mask=False), prompt)
+        self.append(self.album.masked(ids, version), prompt)
 
     def record(self, reply: str, observation: str, **others: Any) -> None:
-        self.turns.append(Turn(reply=reply, observation=shorten(observation, KEPT_CHARACTERS), **others))
+        kept = shorten(with_tags(observation), KEPT_CHARACTERS)
+        self.turns.append(Turn(reply=reply, observation=kept, **others))
 
     async def step(self, process: EpisodeProcess, reply: str, action: str, **others: Any) -> tuple[str, bool]:
         """The observation, and whether the episode is over."""

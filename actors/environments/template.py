@@ -7,8 +7,10 @@ import secrets
 from typing import Any
 
 from common.config import Config
+from common.images.processor import Processor
 from common.messages import Prompt
 
+from .album import render
 from .pool import EpisodeFailed
 
 Messages = list[dict[str, Any]]
@@ -31,8 +33,11 @@ _NO_VARIABLES = {
 class ChatTemplate:
     """A method that renders raises `EpisodeFailed` if the template refuses the messages."""
 
-    def __init__(self, config: Config, tokenizer: Any, stop_ids: list[int]) -> None:
+    def __init__(
+        self, config: Config, tokenizer: Any, stop_ids: list[int], processor: Processor | None = None
+    ) -> None:
         self.tokenizer, self.stop_ids = tokenizer, stop_ids
+        self._render_images = processor and functools.partial(render, processor)
         self.stops: list[str] = tokenizer.convert_ids_to_tokens(stop_ids)
         self.templated = bool(tokenizer.chat_template) and config.data.chat is not False
         self.name = f"the chat template of {config.model.chat_template or config.model.name}"
@@ -50,7 +55,7 @@ class ChatTemplate:
         """`more` adds the header of the next reply. `options` are further variables of the template."""
         variables = self._options | {k: v for k, v in (options or {}).items() if k not in _NO_VARIABLES}
         try:
-            text: str = self.tokenizer.apply_chat_template(
+            text: str = (self._render_images or self.tokenizer.apply_chat_template)(
                 messages, tools=tools, tokenize=False, add_generation_prompt=more, **variables
             )
         except Exception as error:  # a template is a small program, and may raise anything

@@ -12,7 +12,10 @@ from typing import Any, cast
 
 from actors.user_code.faults import BadCall, shorten
 from common.errors import InputError
+from common.images.marks import cleaned
 from common.user_code import keywords_of
+
+from .shown import as_text, has_pictures, is_content, is_shown
 
 _LONGEST_TEXT = 2_000_000  # in characters: more than any context holds
 
@@ -43,7 +46,8 @@ class CheckedEnvironment:
         if not takes_any:
             row = {name: value for name, value in row.items() if name in named}
         first = _awaited(self.instance.reset(**row))
-        return _messages(first) if isinstance(first, list | tuple) else _observation(first, "reset")
+        is_chat = isinstance(first, list | tuple) and not is_shown(first)
+        return _messages(first) if is_chat else _observation(first, "reset")
 
     def step(self, action: str) -> tuple[str, float, dict[str, float], bool]:
         """The observation, the reward, its parts, and whether the episode is over."""
@@ -77,18 +81,19 @@ class CheckedEnvironment:
 
 
 def _observation(value: Any, method: str) -> str:
-    if value is not None and not isinstance(value, str):
-        raise BadCall(f"{method} gave {reprlib.repr(value)} as the observation, which must be text")
-    return shorten(value or "", _LONGEST_TEXT)
+    if not (value is None or isinstance(value, str) or is_shown(value)):
+        raise BadCall(
+            f"{method} gave {reprlib.repr(value)} as the observation, which must be text, an image, or a "
+            "list of texts and images"
+        )
+    return as_text(value, _LONGEST_TEXT)
 
 
 def _messages(value: Any) -> list[dict[str, Any]]:
     def is_message(each: Any) -> bool:
         if not (isinstance(each, Mapping) and isinstance(each.get("role"), str)):
             return False
-        return isinstance(each.get("content"), str) or bool(
-            each.get("tool_calls") and not each.get("content")
-        )
+        return is_content(each.get("content")) or bool(each.get("tool_calls") and not each.get("content"))
 
     if not (value and all(map(is_message, value))):
         raise BadCall(
@@ -97,7 +102,7 @@ def _messages(value: Any) -> list[dict[str, Any]]:
         )
     if value[-1]["role"] == "assistant":
         raise BadCall("the last of reset's messages is the assistant's, so the model has nothing to answer")
-    messages = [{**each, "content": shorten(each.get("content") or "", _LONGEST_TEXT)} for each in value]
+    messages = [{**each, "content": as_text(each.get("content"), _LONGEST_TEXT)} for each in value]
     return list(json.loads(json.dumps(messages, default=str)))
 
 
@@ -132,15 +137,20 @@ class Tool:
             "parameters": pydantic.TypeAdapter(cast(Any, function)).json_schema(),
         }
 
-    def call(self, arguments: str, instance: Any = None) -> tuple[str, bool]:
-        """What the model is told, and whether the call failed. The arguments are a JSON object."""
+    def call(self, arguments: str, instance: Any = None, *, images: bool = False) -> tuple[str, bool]:
+        """What the model is told, and whether the call failed. The arguments are a JSON object.
+
+        In a run with `images`, a result in the form of a message's parts is no longer written as JSON.
+        """
         function = self._checked(types.MethodType(self._method, instance)) if self._method else self._function
         try:
             result = _awaited(function(**json.loads(arguments)))
+            if is_shown(result) and (images or has_pictures(result)):
+                return as_text(result, _LONGEST_TEXT), False
             text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except self._refusal as error:
             faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
-            return shorten(f"Error: {'; '.join(faults)}"), True
+            return cleaned(shorten(f"Error: {'; '.join(faults)}")), True
         except Exception as error:
-            return shorten(f"Error: {type(error).__name__}: {error}"), True
-        return shorten(text, _LONGEST_TEXT), False
+            return cleaned(shorten(f"Error: {type(error).__name__}: {error}")), True
+        return as_text(text, _LONGEST_TEXT), False

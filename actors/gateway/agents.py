@@ -8,6 +8,7 @@ import structlog
 
 from actors.user_code.faults import shorten
 from common.agent_record import AgentRecord, Request, Told
+from common.images.marks import with_tags
 from common.messages import Ending, Turn
 
 from ..environments.pool import EpisodeFailed, EpisodeProcess
@@ -44,7 +45,7 @@ class Agent:
     async def run(
         self, episode: RunningEpisode, process: EpisodeProcess, row: dict[str, Any], seed: int
     ) -> Ending:
-        session = Session(episode.task, self.service)
+        session = Session(episode.task, self.service, episode.album)
         try:
             async with self.gateway.admitting(session) as key:
                 reward, text = await _play(session, process, row, seed, key)
@@ -61,7 +62,7 @@ class Agent:
         _record(episode, session, reward, text)
         if not session.replies:
             raise EpisodeFailed(session.last_refusal or _NO_REQUEST)
-        episode.tokens = completion_of(session.replies)
+        episode.tokens = completion_of(session.replies, episode.album)
         return session.limit[0] if session.limit else "done"
 
 
@@ -124,4 +125,4 @@ def _record(episode: RunningEpisode, session: Session, reward: Reward | None, te
 
 def _shown(message: Message) -> str:
     calls = [f"{call.name}({call.arguments})" for call in message.calls]
-    return shorten("\n".join(filter(None, [message.content, *calls])), KEPT_CHARACTERS)
+    return shorten("\n".join(filter(None, [with_tags(message.content), *calls])), KEPT_CHARACTERS)

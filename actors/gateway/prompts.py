@@ -15,8 +15,10 @@ from typing import Any
 import numpy as np
 
 from common.errors import InputError
+from common.images.marks import with_tags
 from common.messages import Completion, Prompt
 
+from ..environments.album import Album
 from ..environments.pool import EpisodeFailed
 from ..environments.template import WITH_TOOLS, ChatTemplate
 from ..environments.tools import as_call, call_marks, text_parameters
@@ -55,13 +57,22 @@ class Prompts:
         except (InputError, EpisodeFailed) as error:  # only an agent that sends tools needs to know
             self._no_tools = f"{error}. Name a Jinja file with another in model.chat_template"
 
-    def context(self, ask: Ask, earlier: list[Reply], row: Prompt) -> Context:
+    def context(self, ask: Ask, earlier: list[Reply], row: Prompt, album: Album) -> Context:
         """Raises `Refusal` or `TooLong`."""
+        try:
+            return self._context(ask, earlier, row, album)
+        except EpisodeFailed as error:  # an image that cannot be shown
+            raise Refusal(str(error)) from None
+
+    def _context(self, ask: Ask, earlier: list[Reply], row: Prompt, album: Album) -> Context:
         if not ask.messages:
             raise Refusal("the request has no messages")
         if ask.tools and self._no_tools:
             raise Refusal(self._no_tools)
-        text, begun = self._render(ask), self._template.escaped(ask.begun) or self._forced_call(ask)
+        text, begun = (
+            self._render(ask, album),
+            self._template.escaped(with_tags(ask.begun)) or self._forced_call(ask),
+        )
         if len(text) + len(begun) > self._longest:
             raise TooLong(f"{len(text) + len(begun):,} characters")
 
@@ -71,7 +82,7 @@ class Prompts:
         # The latest first. Of replies with the same text, the one that the client is likeliest to mean.
         found.sort(key=lambda pair: (-pair[0], not pair[1].is_read, pair[1].is_extended))
         parent, start = next(((r, end) for _, r in found if (end := self._end_of(r, text))), (None, 0))
-        ids = self._template.encode(text[start:] + begun)
+        ids = album.encode(text[start:] + begun, self._template.encode)
         added = ids[parent.closed :] if parent else self._template.with_bos(ids, row)
         place, follows = found[0] if found else (0, None)
         offered = [] if ask.tool_choice == "none" else ask.tools
@@ -165,8 +176,9 @@ class Prompts:
         parsed = by_response_template(form, "", text + self._template.stops[0]) or {}
         return [as_call(call) for call in parsed.get("tool_calls") or []], parsed.get("content", "")
 
-    def _render(self, ask: Ask) -> str:
-        messages = _with_one_system_message(ask)
+    def _render(self, ask: Ask, album: Album) -> str:
+        shown = [replace(message, content=album.admitted(message.content)) for message in ask.messages]
+        messages = _with_one_system_message(replace(ask, messages=shown))
         names = {call.id: call.name for message in messages for call in message.calls}
         tools = self._template.escaped_json(ask.tools) or None
 

@@ -14,6 +14,7 @@ from common.config.environment import EnvironmentConfig
 from common.messages import Completion, Ending, Task, TokenIds
 
 from ..engines.interface import Engine
+from ..environments.album import Album
 from ..environments.running import Interrupted
 from .budget import Budget
 from .exchange import Answer, Ask, Refusal
@@ -49,8 +50,9 @@ class Exchange:
 
 
 class Session:
-    def __init__(self, task: Task, service: Service) -> None:
+    def __init__(self, task: Task, service: Service, album: Album | None = None) -> None:
         self._task, self._service, self._settings = task, service, service.settings
+        self._album = album or Album()
         self.replies: list[Reply] = []
         """In the order in which they were finished."""
         self.memory: dict[str, Any] = {}
@@ -168,7 +170,7 @@ class Session:
     async def _context(self, ask: Ask) -> Context:
         try:  # in a thread, since a long request would hold up every other episode
             return await asyncio.to_thread(
-                self._service.prompts.context, ask, [*self.replies], self._task.prompt
+                self._service.prompts.context, ask, [*self.replies], self._task.prompt, self._album
             )
         except TooLong as size:
             raise self._out_of_context(str(size)) from None
@@ -214,7 +216,9 @@ class Session:
             if not (share := await self._budget.reserve(limit - reply.length, whole=options.counts_tokens)):
                 break
             before, begun = np.concatenate([prompt, reply.token_ids]), reply.length
-            (more,) = await self._service.engine.sample(before, 1, share, task.temperature, options, begun)
+            (more,) = await self._album.sample(
+                self._service.engine, before, 1, share, task.temperature, options, begun
+            )
             self._budget.settle(share, more.length)
             if more.finish_reason == "abort":
                 raise Interrupted

@@ -10,6 +10,7 @@ import numpy as np
 
 from common.messages import Completion, TokenIds
 
+from ..environments.album import Album
 from .exchange import Message
 
 
@@ -20,7 +21,7 @@ class Context:
     parent: "Reply | None"
     """The last earlier reply whose sampled ids are part of it."""
     added: TokenIds
-    """The ids after the parent's. Without a parent, all of them."""
+    """The ids after the parent's. Without a parent, all of them. `Album` has marked their images."""
     rendered: tuple[int, int]
     """The length and the hash of the chat template's text, up to where the reply begins."""
     begun: str
@@ -60,18 +61,16 @@ class Reply:
     is_extended: bool = False
 
 
-def completion_of(replies: list[Reply]) -> Completion:
+def completion_of(replies: list[Reply], album: Album | None = None) -> Completion:
     """The last reply ends the last segment."""
+    album = album or Album()
     chains: dict[Reply | None, list[Reply]] = {}  # by their last reply, in the order of those
     for reply in replies:
         chains[reply] = [*(chains.pop(reply.context.parent) if reply.extends else []), reply]
     completion = Completion.empty()
     for first, *others in chains.values():
-        completion = completion.followed_by(first.tokens, first.context.ids())
+        completion = album.begun(completion, first.tokens, first.context.ids())
         for reply in others:
-            added, version = reply.context.added, reply.tokens.spans[0][0]
-            told = Completion.of(
-                added, np.zeros(len(added)), [(version, len(added))], "stop", loss_mask=False
-            )
+            told = album.masked(reply.context.added, version=reply.tokens.spans[0][0])
             completion = completion.followed_by(told).followed_by(reply.tokens)
     return completion

@@ -16,6 +16,7 @@ from common.config.rewards import RewardConfig
 from common.errors import InputError
 from common.images.marks import with_tags
 from common.messages import Completion, Group, Prompt, RewardError, Scores, Task, Turn
+from common.segments import added_images
 
 from .agents import of_agent
 from .results import LARGEST, Result
@@ -155,6 +156,14 @@ class Scorer:
             return replace(blank, text=codec.marked(ids), plain=codec.decode(ids), token_ids=ids, raw=raw)
         if episode.ending == "failed":
             return None
+        if blank.images is not None:
+            blank = replace(
+                blank,
+                images=[
+                    *blank.images,
+                    *(i.data for i in added_images(task.prompt.images, completion.segments)),
+                ],
+            )
         turns = [turn.model_dump(exclude={"decision"}) for turn in episode.turns]
         own = completion.token_ids[completion.loss_mask].tolist()
         sample = replace(

@@ -1,5 +1,7 @@
 """Where images stand in a text. A message's content stays a string, with `MARK` in place of each image."""
 
+import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -7,8 +9,25 @@ MARK = "\ufdd0"
 """Unicode reserves this noncharacter for a program's own use, so no text that people wrote holds it."""
 TAG = "<image>"
 """How people write an image's place, and how it is shown to them."""
+END = "\ufdef"
+GIVEN = re.compile(f"{MARK}@([^{MARK}{END}]*){END}")
+"""In an episode, an image that has yet to be read: the mark holds its path or URL."""
 
 _IMAGE_TYPES = ("image", "image_url", "input_image")
+
+
+def given(source: str) -> str:
+    return f"{MARK}@{cleaned(source)}{END}"
+
+
+def cleaned(text: str) -> str:
+    """Text that cannot pass for an image, whoever wrote it."""
+    return text.replace(MARK, "\ufffd").replace(END, "\ufffd")
+
+
+def is_picture(value: Any) -> bool:
+    """Whether it is a Pillow image. Imports nothing: if it is one, Pillow is loaded."""
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
 def is_image_part(part: Any) -> bool:
@@ -27,7 +46,7 @@ def with_each_text(value: Any, change: Callable[[str], str]) -> Any:
 
 def with_tags(content: Any) -> Any:
     """A text or messages as people read them."""
-    return with_each_text(content, lambda text: text.replace(MARK, TAG))
+    return with_each_text(content, lambda text: GIVEN.sub(MARK, text).replace(MARK, TAG))
 
 
 def as_parts(text: str, images: Iterator[dict[str, Any]]) -> list[dict[str, Any]]:

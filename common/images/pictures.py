@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 """Pillow knows many more, some of which it hands to other programs."""
 
-_THUMBNAIL_EDGE = 448
 _ORIENTATION = 0x0112
 
 
@@ -109,11 +108,19 @@ def data_url(data: bytes) -> str:
     return as_url(encode(decode(data)), "PNG")
 
 
-def preview(data: bytes) -> dict[str, Any]:
+def file_url(data: bytes) -> str:
+    """The very file as a data URL."""
+    import PIL.Image
+
+    found = PIL.Image.open(io.BytesIO(data), formats=FORMATS).format
+    return as_url(data, found if found in FORMATS else "JPEG")  # a camera's MPO is one
+
+
+def preview(data: bytes, edge: int = 448) -> dict[str, Any]:
     """The image's size, and a small JPEG of it as a data URL."""
     picture = decode(data)
     size = {"width": picture.width, "height": picture.height}
-    picture.thumbnail((_THUMBNAIL_EDGE, _THUMBNAIL_EDGE))
+    picture.thumbnail((edge, edge))
     return size | {"thumbnail": as_url(encode(picture, "JPEG", quality=80), "JPEG")}
 
 

@@ -4,7 +4,6 @@ import base64
 import binascii
 import re
 import stat
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from ..config.images import ImagesConfig
+from .marks import is_picture
 from .pictures import BadImage, as_url, decode, encode
 
 OVERSIZED = "data:image/oversized,"
@@ -25,11 +25,6 @@ _SUFFIX = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif)(\?.*)?\s*\Z", 
 _BASE64 = re.compile(r"(iVBORw0KGg|/9j/|UklGR|R0lGOD|Qk|SUkqA|TU0AK|AAAA..Z0eXB)[A-Za-z0-9+/\r\n]{30}")
 _BASE64_SIGNS = re.compile(r"[A-Za-z0-9+/\r\n]*={0,2}\s*")
 _LONGEST_PATH = 4096
-
-
-def is_picture(value: Any) -> bool:
-    """Whether it is a Pillow image. Imports nothing: if it is one, Pillow is loaded."""
-    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
 def is_image_file(value: Any) -> bool:

@@ -12,6 +12,7 @@ from common.caller import for_callbacks
 from common.images.marks import with_tags
 from common.images.pictures import preview
 from common.messages import Scored
+from common.segments import added_images
 from learner.algorithms import REPORTING
 from learner.algorithms.base import Algorithm
 from learner.data.training import TrainingData
@@ -24,6 +25,8 @@ from learner.trainer import StepResult, Trainer
 from learner.weights.publisher import Publisher
 
 log = structlog.get_logger()
+
+_EPISODE_PREVIEWS, _EPISODE_EDGE = 8, 224
 
 
 @dataclass
@@ -141,6 +144,11 @@ def logged_group(
     if episodes := episodes_of([scored]):
         record["completions"] = ["\n".join(turn.reply for turn in each.turns) for each in episodes]
         record["episodes"] = [episode_record(episode, tokenizer) for episode in episodes]
+        for own, completion in zip(record["episodes"], completions, strict=False):
+            if added := added_images(task.prompt.images, completion.segments)[:_EPISODE_PREVIEWS]:
+                own["images"] = [
+                    preview(image.data, _EPISODE_EDGE) | {"tokens": image.length} for image in added
+                ]
     return record | ({"extras": scored.scores.extras} if scored.scores.extras else {})
 
 

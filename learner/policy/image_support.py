@@ -52,8 +52,6 @@ def use_images(config: Config, info: "ModelInfo") -> Processor:
         )
     if config.algorithm.needs.search:
         raise InputError(f"A tree search reads its states as text alone; choose another algorithm, {without}")
-    if config.environment and config.environment.agent_name:
-        raise InputError(f"The gateway serves an agent text alone; write an Environment class, {without}")
     require_pillow()
     where = {"revision": pinned(model.name, model.revision, info.commits), **model.hub_options}
     try:

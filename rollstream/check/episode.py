@@ -66,6 +66,7 @@ async def play_one(config: Config, info: ModelInfo, prompt: Prompt, paid: bool) 
     return episode_record(completion.episode, info.tokenizer) | {
         "origin": prompt.origin,
         "first_prompt": first,
+        "first_images": completion.segments[0].prompt_images,
         "segments": len(completion.segments),
         "sampled_tokens": int(completion.loss_mask.sum()),
         "overridden": dict(episodes.overrides),

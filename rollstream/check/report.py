@@ -103,7 +103,8 @@ def examine(config: Config, paid: bool = False) -> Report:
         shown = asyncio.run(_as_shown(config, info, plain))
         added = [len(a.token_ids) - len(b.token_ids) for a, b in zip(shown, plain, strict=True)]
     elif episode := asyncio.run(play_one(config, info, plain[0], paid)):
-        shown = [plain[0].model_copy(update={"token_ids": np.array(episode.pop("first_prompt"))})]
+        ids, images = np.array(episode.pop("first_prompt")), episode.pop("first_images")
+        shown = [plain[0].model_copy(update={"token_ids": ids, "images": images})]
     else:
         doubts.append(NOT_PLAYED)
     examined = sum(found.examined for found in surveys)
@@ -219,7 +220,7 @@ async def _as_shown(config: Config, info: ModelInfo, prompts: list[Prompt]) -> l
             for number, prompt in enumerate(prompts, 1):
                 task = Task(id=str(number), prompt=prompt, version=0, **config.sampling.model_dump())
                 try:
-                    shown.append(prompt.model_copy(update={"token_ids": await episodes.first_prompt(task)}))
+                    shown.append(await episodes.first_prompt(task))
                 except EpisodeFailed as error:
                     raise InputError(f"the environment fails on {prompt.origin}:\n{error}") from None
     return shown

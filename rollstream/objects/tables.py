@@ -12,7 +12,8 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from common.images.sources import as_data_url, is_image_file, is_picture
+from common.images.marks import is_picture
+from common.images.sources import as_data_url, is_image_file
 
 from .saved import DIGEST_BYTES, Saved, Unsavable
 

@@ -22,6 +22,20 @@ def sees(images, answer, **_):
     return [float(len(own) == int(n) % 4 % 3 and all(i.width == 16 + int(n) % 32 for i in own)) for own, n in zip(images, answer)]
 '''  # noqa: E501
 
+GAME = """
+import random
+import PIL.Image
+
+class Game:
+    def reset(self):
+        self.turn = 0
+        return PIL.Image.new("RGB", (32, 8), "red")
+
+    def step(self, action):
+        self.turn += 1
+        return ["now", PIL.Image.frombytes("RGB", (32, 8), random.randbytes(768))], 0, self.turn == 2
+"""
+
 # The family, the run, and whether the tower is trained.
 RUNS = [
     ("qwen3_5", Run("gdpo", lora=True, evaluation=True, kill=True), False),
@@ -47,7 +61,7 @@ def configure_images(pipeline, family, run):
     (pipeline.folder / "sees.py").write_text(SEES)
     write_rows(pipeline.folder, "train.jsonl", range(24))
     write_rows(pipeline.folder, "test.jsonl", range(1000, 1003))
-    return pipeline.configure(data={"max_prompt_tokens": 96})
+    return pipeline.configure(data={"max_prompt_tokens": 128})
 
 
 @pytest.mark.parametrize(("family", "run", "train_tower"), RUNS, ids=str)
@@ -88,6 +102,20 @@ def test_a_killed_run_replays_bit_for_bit_without_its_image_files(pipeline, fami
     tower = [name for name in first if "visual" in name or "vision" in name]
     assert tower and any(not first[name].equal(trained[name]) for name in tower) == train_tower
     assert Processor.in_folder(pipeline.folder / "exported", {}).pixels(png(0)).placeholders
+
+
+@pytest.mark.vllm
+def test_episodes_with_images_train_on_vllm(pipeline):
+    run = Run("grpo", "vllm", lora=True, ranks="ddp", turns=True)
+    configure_images(pipeline, "idefics3", run).configure(
+        environment={"use": "game.py:Game"},
+        sampling={"max_new_tokens": 96},
+        data={"continue_final_message": False},
+    )
+    (pipeline.folder / "game.py").write_text(GAME)
+    pipeline.train()
+    check_sampling(pipeline, run)
+    assert {len(episode["images"]) for each in pipeline.samples() for episode in each["episodes"]} == {2}
 
 
 def test_a_tree_search_is_refused(pipeline):

@@ -16,6 +16,7 @@ from common.sampling import training_options
 from learner.algorithms import make_algorithm
 from learner.data.columns import recognise
 from learner.data.prompts import PromptMaker
+from learner.policy.image_support import settled
 from learner.policy.model_info import load_model_info
 from learner.policy.policy import Policy
 from learner.trainer import train_step
@@ -78,6 +79,7 @@ async def episodes_of(folder, model, /, stop_ids=(EOS,), **sections):
     }
     config = build_config(merged(values, sections), folder)
     info = load_model_info(config.model)
+    config = settled(config, info)
     length = min(config.data.max_prompt_tokens + config.longest_completion, info.context_length)
     settings = Settings(
         config=config, dtype="float32", context_length=length, stop_ids=list(stop_ids), files=info.files()

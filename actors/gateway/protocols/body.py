@@ -6,6 +6,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from common.images.marks import cleaned, given, is_image_part
+
 from ..exchange import Answer, Ask, Refusal
 
 Json = dict[str, Any]
@@ -21,12 +23,28 @@ _REPLACED = (
 
 def _text(content: Any) -> Any:
     if not isinstance(content, list):
-        return "" if content is None else content
-    for part in content:
-        if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
-            kind = part.get("type") if isinstance(part, dict) else part
-            raise ValueError(f"only text can be sent to this model, and one part is {kind!r:.40}")
-    return "".join(part["text"] for part in content)
+        return "" if content is None else cleaned(content) if isinstance(content, str) else content
+    return "".join(map(part_as_text, content))
+
+
+def part_as_text(part: Any) -> str:
+    if is_image_part(part):
+        return given(_image_url(part))
+    if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
+        kind = part.get("type") if isinstance(part, dict) else part
+        raise ValueError(f"only text and images can be sent to a model, and one part is {kind!r:.40}")
+    return cleaned(part["text"])
+
+
+def _image_url(part: Json) -> str:
+    """Never a path: as at any server, a request cannot name this machine's files."""
+    holder = part.get("image_url") or part.get("source")
+    url = holder
+    if isinstance(holder, dict):
+        url = f"data:;base64,{holder.get('data')}" if holder.get("type") == "base64" else holder.get("url")
+    if not (isinstance(url, str) and url.startswith(("data:", "http://", "https://"))):
+        raise ValueError("an image must come as base64, a data URL or an http address")
+    return url
 
 
 Text = Annotated[str, BeforeValidator(_text)]

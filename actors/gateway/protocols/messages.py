@@ -7,7 +7,19 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from ..exchange import Answer, Ask, Message, Refusal, ToolCall, joined
-from .body import Body, Count, Function, Json, Memory, Part, Stops, Text, refuse_hosted, wanted_schema
+from .body import (
+    Body,
+    Count,
+    Function,
+    Json,
+    Memory,
+    Part,
+    Stops,
+    Text,
+    part_as_text,
+    refuse_hosted,
+    wanted_schema,
+)
 
 _ERRORS = {
     401: "authentication_error",
@@ -31,7 +43,15 @@ class _Block(Part):
 
 
 def _as_blocks(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    """An image becomes a text, which marks its place."""
+    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if not isinstance(blocks, list):
+        return blocks
+    return [{"type": "text", "text": part_as_text(each)} if _is_shown(each) else each for each in blocks]
+
+
+def _is_shown(block: Any) -> bool:
+    return isinstance(block, dict) and ("text" in block or block.get("type") == "image")
 
 
 class _Turn(Part):

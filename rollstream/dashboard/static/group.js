@@ -55,6 +55,7 @@ function completionView(group, index, marked) {
       scores.map((each) => score(...each)),
       total != null && scores.some(([, value]) => value !== total) && score("total", total)),
     episode ? episodeView(episode, marked) : el("div.text", text ? marked(text) : el("span.muted", "(empty)")),
+    imagesView(episode?.images),
     Object.entries(group.extras).map(([name, values]) =>
       values.length === group.completions.length && el("p.extra", el("b", `${name}: `), marked(values[index]))),
     el("footer", [episode && plural(episode.turns.length, "turn"), plural(group.lengths[index], "token"), spanned].filter(Boolean).join(" · "),
