@@ -60,7 +60,7 @@ class Conversation:
             if len(between) >= episode.room:
                 return "token_limit"
             episode.append_masked(between)
-            marked = np.concatenate([marked, reply.token_ids, between])
+            marked = np.concatenate([marked, reply.token_ids, between]).astype(np.int32)
             if self.calls:
                 episode.messages += with_tags(messages)
 

@@ -91,7 +91,10 @@ def sides(tmp_path_factory):
 
 
 def opened(sides, environment, images=ON):
-    settings = {"data": {"max_prompt_tokens": 360, "chat": None if images else False}, "sampling": {"max_new_tokens": 150}}
+    settings = {
+        "data": {"max_prompt_tokens": 360, "chat": None if images else False},
+        "sampling": {"max_new_tokens": 150},
+    }
     folder = sides.folder.parent
     return episodes_of(folder, folder / "model", environment=environment, images=images, **settings)
 

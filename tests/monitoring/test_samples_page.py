@@ -7,11 +7,13 @@ import pytest
 from playwright.sync_api import expect
 
 from common.config import Config, dump_config
+from common.images.pictures import preview
 from common.messages import Scores
 from learner.algorithms.shaping import shape
 from rollstream.dashboard.samples import Filter, one_group
 from tests.support.browser import watched_page
 from tests.support.groups import scored, task
+from tests.support.images import png
 from tests.support.monitoring import append_lines, write_status
 
 HTML = "<img src=x onerror=alert(1)>"
@@ -45,6 +47,19 @@ def expect_open(page, step):
 
 def expect_rows(page, steps):
     expect(page.locator("#groups .snippet")).to_have_text([f"question {step}" for step in steps])
+
+
+def test_images_are_shown_beside_the_prompt_and_the_episode(browser, url, tmp_path):
+    shown = preview(png(1, 900, 300)) | {"tokens": 64}
+    elsewhere = shown | {"thumbnail": "https://example.invalid/a.png"}
+    episode = {"observation": "<image>", "ending": "done", "error": "", "turns": []}
+    write_groups(
+        tmp_path, [group(1, images=[shown, elsewhere], episodes=[episode | {"images": [shown]}, episode])]
+    )
+    with watched_page(browser, f"{url}#samples") as page:
+        expect(page.locator(".prompt figcaption")).to_have_text(["900 × 300 · 64 tokens"])
+        for place in (".prompt img", ".completion img"):
+            expect(page.locator(place)).to_have_js_property("naturalWidth", 448)
 
 
 def test_the_filter_and_the_group_survive_a_reload_going_back_and_a_link(browser, url, tmp_path):

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from benchmarks.images.shapes import shapes
 from rollstream import Config, load_config
 
 from ..machine import describe
@@ -14,10 +15,11 @@ from .accuracy import accuracy, reaching
 from .sides import run_ours, run_trl
 from .workloads import gsm8k, quick_start
 
-_STEPS = {"quick-start": 12, "learning": 6, "gsm8k": 3, "async": 8}
+_STEPS = {"quick-start": 12, "learning": 6, "gsm8k": 3, "async": 8, "shapes": 6}
 _TRL_OPTIONS = {
     "quick-start": {"per_device_train_batch_size": 16},
     "learning": {"per_device_train_batch_size": 16},
+    "shapes": {"per_device_train_batch_size": 16},
     "gsm8k": {"per_device_train_batch_size": 2},
     "async": {"per_device_train_batch_size": 32, "max_inflight_tasks": 32},
 }
@@ -40,6 +42,8 @@ def _config(arguments: argparse.Namespace, folder: Path) -> Config:
     steps = f"learner.steps={_STEPS[arguments.job]}"
     if arguments.job == "gsm8k":
         return gsm8k(arguments.data, folder, steps, "generator.engine=transformers", *arguments.overrides)
+    if arguments.job == "shapes":  # fewer steps than an epoch has, so that no image's features are cached
+        return shapes(folder, steps, "data.eval={}", *arguments.overrides)
     if arguments.job == "async":  # that trainer has no GDPO
         return quick_start(steps, "generator.engine=vllm", "algorithm.name=grpo", *arguments.overrides)
     return quick_start(steps, "generator.engine=transformers", *arguments.overrides)

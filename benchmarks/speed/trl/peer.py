@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import Dataset
-from transformers import AutoTokenizer, TrainerCallback
+from datasets import Dataset, Image
+from peft import LoraConfig
+from transformers import AutoProcessor, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from common.allocator import keep_freed_memory
@@ -63,6 +64,41 @@ class Record(TrainerCallback):
             self._saving_s += time.time() - now
 
 
+def exact_match(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+    return [
+        float(each[0]["content"].strip() == right) for each, right in zip(completions, answer, strict=True)
+    ]
+
+
+def _for_text(config: Config) -> dict[str, Any]:
+    rows = [row | {"prompt": as_chat(row["prompt"])} for row in read_rows(config.data.train[0].path)]
+    tokenizer = AutoTokenizer.from_pretrained(config.model.name, padding_side="left")
+    return {
+        "processing_class": tokenizer,
+        "reward_funcs": [math, Finished(tokenizer.eos_token_id)],
+        "train_dataset": Dataset.from_list(rows),
+    }
+
+
+def _for_shapes(config: Config) -> dict[str, Any]:
+    """The same processor settings, and an adapter on the same layers."""
+    assert config.model.lora
+    file, rows = Path(str(config.data.train[0].path)), []
+    for row in read_rows(file):
+        parts = [{"type": "text", "text": row["question"].removesuffix("<image>")}, {"type": "image"}]
+        prompt = [{"role": "user", "content": parts}]
+        rows.append({"prompt": prompt, "image": str(file.parent / row["image"]), "answer": row["answer"]})
+    processor = AutoProcessor.from_pretrained(config.model.name, **config.images.processor)
+    processor.tokenizer.padding_side = "left"
+    lora = config.model.lora
+    return {
+        "processing_class": processor,
+        "reward_funcs": [exact_match],
+        "train_dataset": Dataset.from_list(rows).cast_column("image", Image()),
+        "peft_config": LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=r".*text_model.*_proj"),
+    }
+
+
 def train(config: Config, kind: str, options: dict[str, Any]) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = choose_dtype(config.model, device)
@@ -89,14 +125,7 @@ def train(config: Config, kind: str, options: dict[str, Any]) -> None:
         "report_to": "none",
         "disable_tqdm": True,
     } | options
-    rows = [row | {"prompt": as_chat(row["prompt"])} for row in read_rows(config.data.train[0].path)]
-    tokenizer = AutoTokenizer.from_pretrained(config.model.name, padding_side="left")
-    parts = {
-        "processing_class": tokenizer,
-        "model": config.model.name,
-        "reward_funcs": [math, Finished(tokenizer.eos_token_id)],
-        "train_dataset": Dataset.from_list(rows),
-    }
+    parts = {"model": config.model.name, **(_for_shapes if config.images.wanted else _for_text)(config)}
     if kind == "async":
         from .peer_async import trainer_on_vllm
 
