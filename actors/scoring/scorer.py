@@ -15,6 +15,7 @@ from common.config import Config
 from common.config.rewards import RewardConfig
 from common.errors import InputError
 from common.images.marks import with_tags
+from common.images.pictures import require_pillow
 from common.messages import Completion, Group, Prompt, RewardError, Scores, Task, Turn
 from common.segments import added_images
 
@@ -49,6 +50,8 @@ class Scorer:
 
     async def start(self) -> None:
         """Load every function, or raise `InputError` and leave nothing running."""
+        if self._config.images.wanted:
+            require_pillow()
         markers = [self._chains.marker] if self._chains else []
         try:
             async with asyncio.TaskGroup() as starts:

@@ -5,6 +5,7 @@ import binascii
 import re
 import stat
 import time
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -142,6 +143,9 @@ def _read_file(text: str, limits: ImagesConfig, folder: Path | None, room: int) 
             if folder is None:
                 raise BadImage("image_missing", "a relative path has no folder to start from here")
             path = folder / path
+        # macOS spells the accents in a file's name in another way than most programs do.
+        spellings = (Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))
+        path = next(filter(Path.exists, [path, *spellings]), path)
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device might never end
             raise BadImage("image_missing", f"{path} is not a file")

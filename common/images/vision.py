@@ -35,6 +35,8 @@ class Vision:
         self.has_axes = hasattr(model.base_model, "get_rope_index")
         """Whether positions have the axes time, height and width."""
         self._inputs = inspect.signature(model.base_model.get_image_features).parameters
+        if model.config.model_type in ("idefics3", "smolvlm"):
+            _place_patches_in_float32(model.base_model.vision_model.embeddings)
         self._cache = Cache[Encoded](FEATURE_CACHE_BYTES) if caches else None
 
     def encode(self, files: Sequence[bytes], device: torch.device) -> list[Encoded]:
@@ -85,6 +87,18 @@ class Vision:
 def _rows(features: Tensor | Sequence[Tensor]) -> Tensor:
     parts = [features] if isinstance(features, Tensor) else features
     return torch.cat([part.reshape(-1, part.shape[-1]) for part in parts])
+
+
+def _place_patches_in_float32(embeddings: Any) -> None:
+    """SmolVLM finds a patch's position in the dtype of the pixels. bfloat16 would move some by a whole row.
+
+    The learner's pixels are float32 in full training and the sampler's are not, so the two would disagree.
+    """
+    embeddings.register_forward_pre_hook(
+        lambda _, given, named: (given, named | {"pixel_values": named["pixel_values"].float()}),
+        with_kwargs=True,
+    )
+    embeddings.patch_embedding.register_forward_pre_hook(lambda layer, given: given[0].to(layer.weight.dtype))
 
 
 def _both_ways(config: Any) -> tuple[str, ...]:

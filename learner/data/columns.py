@@ -91,9 +91,13 @@ def recognise(
         prompt, names = finder.named(layout, "prompt_column") or usual, frozenset()
     else:
         prompt, names = finder.named(layout, "prompt_column") or finder.prompt(), frozenset()
-    finder.named(layout, "image_column")
     answer = finder.named(layout, "answer_column") or finder.answer(prompt)
     return Columns(prompt, names, answer, finder.named(layout, "reference_column") if reference else None)
+
+
+def require_column(layout: Layout, setting: str, rows: Sequence[DatasetRow], where: str) -> None:
+    """Raise `InputError` if no row has the column that this setting names."""
+    _Finder(rows, where).named(layout, setting)
 
 
 class _Finder:

@@ -34,7 +34,8 @@ def in_column(row: DatasetRow, layout: Layout) -> list[Any]:
                 value = ast.literal_eval(value.strip())
         if isinstance(value, list) and value:
             return value
-        if not (isinstance(value, list) or unwrapped(value) is None or str(value)[:100].strip() == ""):
+        is_blank = unwrapped(value) is None or (isinstance(value, str) and not value[:100].strip())
+        if not (isinstance(value, list) or is_blank):
             return [value]
     return []
 

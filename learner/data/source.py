@@ -10,7 +10,7 @@ from learner.data.tables import DatasetRow, Table, open_table
 from learner.policy.image_support import could_see, use_images
 from learner.policy.model_info import ModelInfo
 
-from .columns import get, placeholders, recognise
+from .columns import get, placeholders, recognise, require_column
 from .generated import ReasoningGym
 from .images import has_image_column, has_image_parts
 from .makers import maker_for
@@ -76,6 +76,8 @@ class DataSource:
         self.columns = recognise(
             layout, sample, self.table.name, self.maker.needs_reference, self.maker.for_agent
         )
+        if source.path and layout.image_column:
+            require_column(layout, "image_column", sample, self.table.name)
         self.has_images = any(
             has_image_column(row, layout) or has_image_parts(get(row, self.columns.prompt)) for row in sample
         )

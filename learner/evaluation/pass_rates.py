@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
+from common.images.marks import with_tags
 from common.messages import Prompt, Scored
 from learner.algorithms.base import Algorithm
 from learner.evaluation.scores import right_and_scored
@@ -25,7 +26,7 @@ def pass_rate_records(
             "right": right,
             "scored": count,
             "reward": fmean(totals) if totals else None,
-            "prompt": prompt.content,
+            "prompt": with_tags(prompt.content),
             "answer": prompt.answer,
         }
 

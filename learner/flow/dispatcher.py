@@ -19,6 +19,8 @@ log = structlog.get_logger()
 
 _CHUNK = 64
 """Tasks per script and per hold of the lock."""
+_WITH_IMAGES = 4
+"""Tasks per hold of the lock where each must decode images, which would keep a step from ending."""
 _FINISHED_KEYS_S = 600
 _FINISHED_FLAG_S = 7 * 86400
 
@@ -106,7 +108,7 @@ class Dispatcher:
 
     def _issue(self) -> list[Group]:
         state, ledger, sampling = self._state, self._state.ledger, self._config.sampling
-        count = min(ledger.room(state.running_batch), _CHUNK)
+        count = min(ledger.room(state.running_batch), _WITH_IMAGES if self._config.images.wanted else _CHUNK)
         prompts: list[tuple[Prompt, int]] = ledger.retries[:count]
         prompts += [(prompt, 0) for prompt in ledger.submitted[: count - len(prompts)]]
         if not state.data_ended:

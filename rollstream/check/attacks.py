@@ -10,6 +10,7 @@ from actors.rewards.maths.extraction import reference_answer
 from actors.scoring.scorer import Scorer
 from common.config import Config
 from common.config.rewards import RewardConfig
+from common.images.marks import MARK
 from common.messages import Prompt
 from learner.data.columns import as_text
 from rollstream.dashboard.totals import weighted_terms
@@ -189,8 +190,10 @@ def _quoted(reply: str) -> str:
 
 def _question(prompt: Prompt) -> str:
     if isinstance(prompt.content, str):
-        return prompt.content
-    return "\n".join(turn["content"] for turn in prompt.content if turn["role"] != "assistant")
+        return prompt.content.replace(MARK, "")
+    return "\n".join(turn["content"] for turn in prompt.content if turn["role"] != "assistant").replace(
+        MARK, ""
+    )
 
 
 def _value(reward: RewardConfig, raw: dict[str, float]) -> float | None:

@@ -8,12 +8,14 @@ from transformers import AutoModelForImageTextToText
 
 from actors.engines.transformers import engine as transformers_engine
 from actors.engines.transformers.plain_decoder import PlainDecoder
+from common.images.processor import Processor
 from common.images.vision import Vision
 from learner.policy.network import OWN_LOGITS, PADDED
 from tests.support.image_sides import ON, TRAINED, both_sides, check_family, gap, tower_of, written
 from tests.support.images import (
     HAS_TORCHVISION,
     VISION_FAMILIES,
+    make_vision_model,
     own_logps,
     sample_sequences,
 )
@@ -54,6 +56,28 @@ def test_the_engines_fallbacks_take_images(tmp_path, name, cached):
 
     with mock.patch.object(transformers_engine, "choose_decoder", plain), both_sides(tmp_path, name) as both:
         assert gap(*both) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "lora"), [("idefics3", None), ("qwen3_vl", LORA), ("gemma3", None)])
+def test_in_bfloat16_the_sides_differ_only_by_rounding(tmp_path, name, lora):
+    with both_sides(tmp_path, name, dtype="bfloat16", lora=lora) as (sides, prompts):
+        sequences, sampled = sample_sequences(sides, prompts)
+        outputs = sides.policy.backward(sequences, weighted_loss(sequences))
+        assert (torch.cat([each.logps for each in outputs]) - sampled).abs().mean() < 0.03
+        assert 0 < sides.policy.update(1e-3) < torch.inf
+
+
+def test_smolvlm_places_its_patches_alike_in_either_dtype(tmp_path):
+    """bfloat16 cannot hold the coordinates of 14 patches a side."""
+    folder = make_vision_model(tmp_path, tower={"image_size": 56})
+    processor, found = Processor.in_folder(folder, {}), []
+    for dtype in (torch.float32, torch.bfloat16):
+        model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
+        Vision(model, processor, caches=False)
+        table = model.model.vision_model.embeddings.position_embedding
+        table.register_forward_pre_hook(lambda _, given: found.append(given[0]))
+        model.model.get_image_features(torch.ones(1, 1, 3, 56, 56))
+    assert found[0].equal(found[1])
 
 
 def test_a_frozen_tower_encodes_each_image_once_on_each_side_and_is_published_once(tmp_path):

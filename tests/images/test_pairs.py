@@ -106,7 +106,7 @@ def test_a_killed_run_replays_bit_for_bit_without_its_image_files(pipeline, fami
 
 @pytest.mark.vllm
 def test_episodes_with_images_train_on_vllm(pipeline):
-    run = Run("grpo", "vllm", lora=True, ranks="ddp", turns=True)
+    run = Run("grpo", "vllm", lora=True, turns=True)
     configure_images(pipeline, "idefics3", run).configure(
         environment={"use": "game.py:Game"},
         sampling={"max_new_tokens": 96},

@@ -60,6 +60,8 @@ def test_every_way_to_give_an_image_reads_the_same(tmp_path):
     (file := tmp_path / "sub" / "a b.png").write_bytes(PNG)
     url = f"data:image/png;base64,{BASE64}"
     as_text = ["sub/a b.png", " sub\\a b.png ", str(file), file.as_uri(), url, url.rstrip("="), BASE64]
+    (tmp_path / "bl\u00e5.png").write_bytes(PNG)
+    as_text.append("bla\u030a.png")
     as_text.append(base64.encodebytes(PNG).decode())
     wrapped = [{"bytes": BASE64, "path": "gone.png"}, {"bytes": None, "path": "sub/a b.png"}, {"image": url}]
     wrapped.append({"type": "image_url", "image_url": {"url": url, "detail": "low"}})

@@ -17,11 +17,12 @@ pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("quick_vllm_starts")]
 # The CPU build has neither Gemma's attention within an image, nor Qwen3.5's linear attention in float32.
 ON_A_CPU = ["idefics3", "qwen2_5_vl", "qwen3_vl"] if HAS_TORCHVISION else ["idefics3"]
 RUNNABLE = list(VISION_FAMILIES) if torch.cuda.is_available() else ON_A_CPU
+WAYS = {"full-trained_tower": (None, TRAINED)}
+if HAS_TORCHVISION:  # or else the run in test_pairs.py covers it
+    WAYS["lora-frozen_tower"] = LORA, ON
 
 
-@pytest.mark.parametrize(
-    ("lora", "images"), [(LORA, ON), (None, TRAINED)], ids=["lora-frozen_tower", "full-trained_tower"]
-)
+@pytest.mark.parametrize(("lora", "images"), WAYS.values(), ids=WAYS)
 @pytest.mark.parametrize("name", RUNNABLE)
 def test_vllm_and_the_learner_agree(tmp_path, name, lora, images):
     check_family(tmp_path, name, lora, images, engine="vllm", max_completions=16)
@@ -38,3 +39,13 @@ def test_vllm_and_the_learner_agree(tmp_path, name, lora, images):
 def test_what_vllm_would_compute_differently_is_left_to_the_other_engine(kind, processor, reason):
     with pytest.raises(UnsupportedModel, match=reason):
         check_images(AutoConfig.for_model(kind), ImagesConfig(processor=processor), "cpu")
+
+
+def test_a_tower_whose_patches_vllm_would_misplace_is_left_to_the_other_engine():
+    small, large = (
+        AutoConfig.for_model("idefics3", vision_config={"image_size": size, "patch_size": patch})
+        for size, patch in ((512, 16), (384, 14))
+    )
+    check_images(small, ImagesConfig(), "cpu")
+    with pytest.raises(UnsupportedModel, match="other positions"):
+        check_images(large, ImagesConfig(), "cpu")

@@ -97,7 +97,7 @@ PLACEHOLDER = 258
 COLUMNS = Columns("prompt", frozenset(), "answer", None)
 
 
-def make_vision_model(folder, name="idefics3", seed=0):
+def make_vision_model(folder, name="idefics3", seed=0, tower=None):
     family, tokenizer = VISION_FAMILIES[name], tiny_tokenizer()
     tokens = family["tokens"]
     tokenizer.add_tokens(list(tokens.values() if isinstance(tokens, dict) else tokens), special_tokens=True)
@@ -105,6 +105,7 @@ def make_vision_model(folder, name="idefics3", seed=0):
     text = _SHAPE | {"vocab_size": 272, "initializer_range": 0.1, "tie_word_embeddings": True}
     text |= {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None} | family["text"]
     outer = {"text_config": text, "tie_word_embeddings": True, "initializer_range": 0.1} | family["outer"]
+    outer["vision_config"] = outer["vision_config"] | (tower or {})
     torch.manual_seed(seed)
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(name, **outer))
     for key, weight in model.named_parameters():

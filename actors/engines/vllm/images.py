@@ -38,6 +38,18 @@ def check_images(model_config: Any, settings: ImagesConfig, device: str) -> None
     tile = settings.processor.get("max_image_size")
     if kind in _TILES and tile and tile != {"longest_edge": model_config.vision_config.image_size}:
         raise UnsupportedModel("vLLM takes SmolVLM's tiles only at full size, not at another max_image_size")
+    if kind in _TILES and _rounds_places_apart(model_config.vision_config):
+        raise UnsupportedModel(
+            "vLLM gives some of this vision tower's patches other positions than transformers"
+        )
+
+
+def _rounds_places_apart(tower: Any) -> bool:
+    """SmolVLM's k-th of n patches lies at k × (1 / n) in transformers, and at k / n in vLLM."""
+    side = tower.image_size // tower.patch_size
+    steps, borders = torch.arange(side), torch.arange(1 / side, 1.0, 1 / side)
+    places = (steps * (1.0 / torch.tensor(side)), steps / side)
+    return not torch.equal(*(torch.bucketize(each, borders, right=True) for each in places))
 
 
 def image_arguments(settings: ImagesConfig) -> dict[str, Any]:
