@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import resource
 import secrets
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -24,6 +25,8 @@ from .protocols.responses import Responses
 from .session import Session
 
 MAX_BODY_BYTES = 16 * 2**20
+_OPEN_FILES = 10_240
+"""An episode takes two or more, and the usual soft limit is 1,024. macOS allows no more than this."""
 _WRONG_KEY = (
     "this key belongs to no running episode. The client must take its key from OPENAI_API_KEY or "
     "ANTHROPIC_API_KEY, and may send requests only while the agent's function or command runs"
@@ -40,6 +43,8 @@ class _Server(uvicorn.Server):
 class Gateway:
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
         # asyncio turns Nagle's algorithm off only for a socket that names its protocol.
         self._socket = socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         self._socket.bind(("127.0.0.1", 0))

@@ -20,7 +20,7 @@ sampling:
   max_new_tokens: 128  # the whole episode, the tool's answers included
 
 learner:
-  steps: 20
+  steps: 12
   groups_per_step: 4
   learning_rate: 3.0e-4
   micro_batch_tokens: 640  # this and the next keep the memory small

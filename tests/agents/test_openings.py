@@ -25,6 +25,9 @@ class Shop:
         self.cart += [item] * count
         return f"{len(self.cart)} in the cart"
 
+    def valid_actions(self):
+        return ["pay"]
+
     def step(self, action):
         return "", len(self.cart), True
 '''
@@ -34,10 +37,10 @@ class Shop:
 def play(tmp_path, long_model):
     (tmp_path / "shop.py").write_text(SHOP)
 
-    def run(replies, *rows, tools=("buy",)):
+    def run(replies, *rows, tools=("buy",), **sections):
         async def main():
             environment = {"use": "shop.py:Shop", "tools": [*tools]}
-            async with episodes_of(tmp_path, long_model, environment=environment) as table:
+            async with episodes_of(tmp_path, long_model, environment=environment, **sections) as table:
                 table.use(Scripted(table.tokenizer, replies))
                 return table.tokenizer, [(await table.play(row))[0] for row in rows]
 
@@ -74,3 +77,8 @@ def test_messages_that_cannot_open_an_episode_fail_it(play, opening, message):
 def test_a_tool_that_is_no_method_is_refused_at_the_start(play):
     with pytest.raises(InputError, match=r"tool sell: .* a method of the class"):
         play([], tools=["sell"])
+
+
+def test_a_world_model_takes_no_messages(play):
+    with pytest.raises(EpisodeFailed, match="reset cannot give messages"):
+        play([], {}, tools=[], algorithm={"name": "priorzero", "priorzero": {"world_model": {}}})
