@@ -144,6 +144,8 @@ def _no_signal(history: History, config: Config) -> Findings:
 
 
 def _entropy_collapse(history: History, config: Config) -> Findings:
+    if config.algorithm.needs.teacher:  # the student should become as sure as its teacher is
+        return
     first = column(history.first[:_FEW_STEPS], "entropy")
     steps, floor = (KEPT, 0.01) if _mastered(history) else (_SOME_STEPS, 0.1)
     last = column(history.last(steps), "entropy")

@@ -272,3 +272,9 @@ def test_a_frequent_error_leaves_room_for_a_rare_one_and_both_outlive_a_restart(
     assert resumed.counts == {"reward_errors/rare": 1, "reward_errors/frequent": 200}
     assert [problem["name"] for problem in resumed.latest] == ["rare", *["frequent"] * 10]
     assert all(len(each["error"]) < 9000 and each["error"].endswith("end") for each in resumed.latest)
+
+
+def test_a_student_may_become_as_sure_as_its_teacher():
+    lines = spoiled({"entropy": 0.001}, since=10)
+    distilling = load_config(ARITHMETIC, ["algorithm.name=distill", "teacher=org/big"])
+    assert "entropy_collapse" in raised(lines) and "entropy_collapse" not in raised(lines, distilling)
