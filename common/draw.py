@@ -14,3 +14,5 @@ class Draw(BaseModel):
     """The share of such rows that the pass draws. It is below 1 for a retired row."""
     repeat: int = Field(0, ge=0)
     """0 for a row that a pass has drawn, 1 for its first repeat, and so on."""
+    passed_over: dict[str, int] = Field(default_factory=dict)
+    """By pool, the retired rows that the pass left out just before this one."""

@@ -34,7 +34,8 @@ class Case(NamedTuple):
         return f"{self.task}, {self.rows:,} rows"
 
 
-CASES = [Case("shift", 9000, 1.2e-3), Case("tables", 9000, 3e-4)]
+CASES = [Case("shift", 9000, 1.2e-3)]
+"""`Case("tables", 9000, 3e-4)` is a second task, which takes twice as long."""
 
 
 def train(results: Path, case: Case, arm: str, seed: int) -> Run:

@@ -5,6 +5,7 @@ pass, which on a large set is the whole run. So while few groups have signal, th
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from hashlib import blake2b
@@ -39,7 +40,7 @@ class Chooser:
             part = data.part_of(data.turn())
             wanted = data.given * _GOLDEN % 1 < self._share_of_repeats(pools.tallies.get(part, Tally()))
             repeat = next(due[part], None) if wanted and part in due else None
-            if prompt := data.again(repeat) if repeat else data.next(partial(self._draw, pools)):
+            if prompt := data.again(repeat) if repeat else data.next(partial(self._draw, pools, Counter())):
                 yield prompt
 
     def _share_of_repeats(self, tally: Tally) -> float:
@@ -54,10 +55,13 @@ class Chooser:
                 return
             yield Draw(row=row, part=part, repeat=repeat)
 
-    def _draw(self, pools: Pools, row: int, part: int, number: int) -> Draw | None:
+    def _draw(self, pools: Pools, passed_over: Counter[str], row: int, part: int, number: int) -> Draw | None:
         """None if the pass with this number leaves the row out. A retired row is tried at even intervals."""
         assert self._settings
         retries = {Mark.EASY: self._settings.retry_easy, Mark.HARD: self._settings.retry_hard}
-        chance = retries.get(pools.mark(row), 1.0)
+        chance = retries.get(mark := pools.mark(row), 1.0)
         phase = int.from_bytes(blake2b(f"{self._seed} {row}".encode(), digest_size=4).digest()) / 2**32
-        return Draw(row=row, part=part, chance=chance) if (phase + number * chance) % 1 < chance else None
+        if (phase + number * chance) % 1 < chance:
+            return Draw(row=row, part=part, chance=chance, passed_over=dict(passed_over))
+        passed_over[mark.pool] += 1
+        return None

@@ -55,7 +55,9 @@ class Tally(Message):
     signal: RunningMean = RunningMean()
     """The share of groups with signal."""
     reward: RunningMean = RunningMean()
-    """The reward of all rows: a retired row that is tried again counts for those that were passed over."""
+    """The reward of all rows that the pass came by. One that it left out counts as its pool's mean."""
+    retired: dict[str, RunningMean] = Field(default_factory=dict)
+    """By pool, the reward of the retired rows that were tried again."""
 
 
 class Move(Message):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from common.config import Config
+from common.draw import Draw
 from common.messages import Scored
 from learner.algorithms.base import Algorithm
 from learner.algorithms.statistics import varies
@@ -18,6 +19,9 @@ from learner.flow.ledger import Ledger
 
 _KEEP = 1 - 1 / 200
 """The running means cover about 200 groups."""
+_RETRIES = 20
+"""The groups that a retired pool's mean covers."""
+_RETIRED = Mark.EASY, Mark.HARD
 
 
 class Review(NamedTuple):
@@ -58,26 +62,23 @@ def review(groups: Sequence[Scored], ledger: Ledger, algorithm: Algorithm, data:
         draw = prompt.draw
         assert draw
         draws.append(draw)
-        tally = tallies.get(draw.part) or pools.tallies.get(draw.part, Tally())
-        sizes, signal, reward = Counter(tally.sizes), tally.signal, tally.reward
         found = verdict(scored, algorithm)
         signals.append(has_signal := found is Mark.ACTIVE)
+        old = new = Mark(moves[draw.row].mark) if draw.row in moves else pools.mark(draw.row)
         if found is not None:
-            old = Mark(moves[draw.row].mark) if draw.row in moves else pools.mark(draw.row)
             new = Mark.FADING if old is Mark.ACTIVE and not has_signal else found
             fits = len(prompt.token_ids) <= config.data.max_prompt_tokens  # a resume may have lowered it
             repeat = draw.repeat + 1 if has_signal and fits and draw.repeat < settings.max_repeats else 0
             moves[draw.row] = Move(row=draw.row, part=draw.part, mark=new, repeat=repeat)
-            sizes[old.pool] -= 1
-            sizes[new.pool] += 1
+        tally = _moved(tallies.get(draw.part) or pools.tallies.get(draw.part, Tally()), old, new)
         if not draw.repeat:
-            signal = signal.plus(has_signal, keep=_KEEP)
-            if totals := [total for total in algorithm.total_rewards(scored) if total is not None]:
-                value = fmean(totals), 1 / draw.chance
-                reward = reward.plus(*value, keep=_KEEP)
-                step_rewards[draw.part] = step_rewards.get(draw.part, RunningMean()).plus(*value)
-        del sizes["new"]
-        tallies[draw.part] = Tally(sizes=dict(sizes), signal=signal, reward=reward)
+            tally = tally.model_copy(update={"signal": tally.signal.plus(has_signal, keep=_KEEP)})
+        if totals := [total for total in algorithm.total_rewards(scored) if total is not None]:
+            tally = _with_reward(tally, draw, fmean(totals), old, new)
+            if not draw.repeat:  # noisier than the tally's estimate, but it shows a collapse at once
+                earlier = step_rewards.get(draw.part, RunningMean())
+                step_rewards[draw.part] = earlier.plus(fmean(totals), 1 / draw.chance)
+        tallies[draw.part] = tally
 
     after = pools.tallies | tallies
     metrics = {
@@ -91,6 +92,29 @@ def review(groups: Sequence[Scored], ledger: Ledger, algorithm: Algorithm, data:
         metrics["curriculum/repeat_ratio"] = fmean(draw.repeat > 0 for draw in draws)
         metrics["curriculum/retry_ratio"] = fmean(draw.chance < 1 for draw in draws)
     return Review(PoolChange(moves=list(moves.values()), tallies=tallies), metrics)
+
+
+def _moved(tally: Tally, old: Mark, new: Mark) -> Tally:
+    sizes = Counter(tally.sizes)
+    sizes[old.pool] -= 1
+    sizes[new.pool] += 1
+    del sizes["new"]
+    return tally.model_copy(update={"sizes": dict(sizes)})
+
+
+def _with_reward(tally: Tally, draw: Draw, value: float, old: Mark, new: Mark) -> Tally:
+    retired, reward = dict(tally.retired), tally.reward
+    # The first rows to retire start their pool's mean. Only retries show how it goes on.
+    if old in _RETIRED and draw.chance < 1:
+        retired[old.pool] = retired.get(old.pool, RunningMean()).plus(value, keep=1 - 1 / _RETRIES)
+    elif new in _RETIRED and (mean := retired.get(new.pool, RunningMean())).weight < _RETRIES / 2:
+        retired[new.pool] = mean.plus(value)
+    if not draw.repeat:
+        reward = reward.plus(value, keep=_KEEP)
+        for pool, count in draw.passed_over.items():
+            if (assumed := retired.get(pool, RunningMean()).value) is not None:
+                reward = reward.plus(assumed, count)
+    return tally.model_copy(update={"retired": retired, "reward": reward})
 
 
 def pool_sizes(tallies: Mapping[int, Tally], rows: int) -> dict[str, int]:

@@ -2,7 +2,6 @@
 
 import pytest
 
-from learner.curriculum.pools import Mark
 from learner.rewind.folder import latest_ledger
 from learner.storage.journal import Journal
 from tests.support.models import DIGITS_AND_LETTERS, make_tiny_model
@@ -22,6 +21,7 @@ def test_features_work_together(pipeline, run):
     base = {"chat": False, "alphabet": DIGITS_AND_LETTERS} if run.algorithm == "jepo" else {}
     model = make_tiny_model(pipeline.folder / "model", FAMILY[run.algorithm], **base)
     configure(pipeline, run).configure(model={"name": str(model)}, data={"curriculum": {}})
+    pipeline.configure(evaluation={"correct_reward": "by_row"})
     rows = pipeline.folder / "train.jsonl"
     rows.write_text("".join(rows.read_text().splitlines(keepends=True)[:ROWS]))
 
@@ -31,7 +31,9 @@ def test_features_work_together(pipeline, run):
     pools, last = latest_ledger(Journal(pipeline.run_dir / "journal")).pools, pipeline.metrics()[-1]
     # Where nothing was earned, the hybrid has JEPO's signal.
     expected = ["active", "active" if run.algorithm == "jepo" else "hard", "easy"] * 2
-    assert [Mark(mark).pool for mark in pools.marks] == expected
+    if run.submitted:  # they fill three of the four steps
+        expected[4:] = ["new", "new"]
+    assert [pools.mark(row).pool for row in range(ROWS)] == expected
     assert all(
         last[f"curriculum/{pool}"] == expected.count(pool) for pool in ("new", "active", "easy", "hard")
     )

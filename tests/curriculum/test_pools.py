@@ -167,6 +167,13 @@ def test_the_reward_of_all_rows_is_estimated_and_retiring_easy_ones_is_no_collap
     assert collapsed == {"reward": True, "curriculum/step_reward": False}
 
 
+def test_that_estimate_is_steady_on_a_small_set_and_follows_the_retired_rows(tmp_path):
+    run = start(tmp_path, MOSTLY_DEAD * 6, ENDLESS).run(16)
+    assert all(abs(line["curriculum/reward"] - 0.5) < 0.06 for line in run.metrics[4:])
+    run.chance = lambda _: 1
+    assert run.run(60).metrics[-1]["curriculum/reward"] > 0.9
+
+
 def test_groups_that_dynamic_sampling_dropped_count_unless_their_scores_are_outdated(tmp_path):
     run = start(tmp_path, [0, 1, 1, 0.5], "algorithm.dynamic_sampling=true", shuffle=False)
     hard, easy, outdated, active = map(run.score, run.issue())
