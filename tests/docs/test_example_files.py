@@ -62,6 +62,7 @@ def with_pictures(file, folder):
     from examples.shapes.make_data import write
 
     write(folder)
+    shutil.copy(file.with_name("advantage.py"), folder)
     return Path(shutil.copy(file, folder / "shapes.yaml"))
 
 
