@@ -23,12 +23,17 @@ from tests.support.pipeline import merged, read_lines
 
 GAMES_PER_SEED, TURNS = 2, 3
 SHARED = {
-    "run": {"worker_timeout_s": 600, "lease_s": 120, "max_stalled_steps": None},  # for a busy CPU
+    "run": {"worker_timeout_s": 600, "lease_s": 60, "max_stalled_steps": None},  # for a busy CPU
     "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "dtype": "float32", "lora": {"rank": 16}},
     "data": {"system_prompt": "You play a game.", "max_prompt_tokens": 384},
     "environment": {"args": {"describe_rooms": False}, "max_turns": TURNS, "max_episodes": 64},
     "algorithm": {"max_staleness": 0},
-    "learner": {"groups_per_step": GAMES_PER_SEED, "learning_rate": 1e-3, "checkpoint_every": 2},
+    "learner": {
+        "groups_per_step": GAMES_PER_SEED,
+        "learning_rate": 1e-3,
+        "checkpoint_every": 2,
+        "micro_batch_tokens": 512,
+    },
     "generator": {"engine": "transformers", "task_timeout_s": 3600},
     # Early stopping never ends a run here. It makes training wait, so one version plays each evaluation.
     "evaluation": {"temperature": 0, "every": 2, "early_stopping": {"patience": 10**6}},
