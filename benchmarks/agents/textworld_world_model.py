@@ -97,7 +97,8 @@ def train(folder: Path, settings: Settings, rows: list[dict[str, str]]) -> None:
     (folder / "config.yaml").write_text(
         yaml.safe_dump(merged(settings, {"run": {"dir": "run"}, "data": data}))
     )
-    subprocess.run([*ROLLSTREAM, "run", folder / "config.yaml"], check=True)
+    if status := subprocess.run([*ROLLSTREAM, "run", folder / "config.yaml"]).returncode:
+        raise SystemExit(status)  # it has said why
 
 
 def curve_of(runs: list[Run], player: str, group_size: int) -> Curve:
