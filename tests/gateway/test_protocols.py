@@ -382,12 +382,7 @@ BAD = [
     ("responses", {"input": "go", "tools": [{"type": "web_search"}]}, 400, "web_search"),
     ("responses", {"input": [{"type": "item_reference", "id": "x"}]}, 400, "no item 'x'"),
     ("responses", {"input": "go", "conversation": "c"}, 400, "conversation"),
-    (
-        "messages",
-        {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
-        400,
-        "an image must come as",
-    ),
+    ("messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "must come as"),
     ("messages", {"messages": GO, "tools": [{"type": "bash_1", "name": "bash"}]}, 400, "bash_1"),
     ("reward", b'"high"', 400, "not a finite number"),
     ("reward", b"NaN", 400, "not a finite number"),
