@@ -173,7 +173,7 @@ class Prompts:
         if not self._by_template:
             return self._marks.calls(text), self._marks.content(text)
         form = self._template.tokenizer.response_template
-        parsed = by_response_template(form, "", text + self._template.stops[0]) or {}
+        parsed = by_response_template(form, "", self._marks.reply(text) + self._template.stops[0]) or {}
         return [as_call(call) for call in parsed.get("tool_calls") or []], parsed.get("content", "")
 
     def _render(self, ask: Ask, album: Album) -> str:

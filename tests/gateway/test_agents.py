@@ -95,7 +95,7 @@ def play(tmp_path, long_model):
     """Plays the rows side by side, or `in_turn`. Each gives its scored group, or the error that failed it."""
     (tmp_path / "plain.py").write_text(PLAIN)
 
-    def run(environment, *rows, write=lambda prompt: "hello", rewards=(), in_turn=False, size=1):
+    def run(environment, *rows, write=lambda prompt: "hello", rewards=(), in_turn=False, size=1, **sections):
         async def group(table, scorer, row):
             task = table.task(row, group_size=size)
             try:
@@ -106,7 +106,7 @@ def play(tmp_path, long_model):
 
         async def main():
             async with episodes_of(
-                tmp_path, long_model, environment=environment, rewards=[*rewards]
+                tmp_path, long_model, environment=environment, rewards=[*rewards], **sections
             ) as table:
                 run.table, run.engine = table, Script(table.tokenizer, EOS, write)
                 table.use(run.engine)
@@ -297,6 +297,37 @@ def test_an_agent_runs_in_a_virtual_environment_of_its_own(play, tmp_path, verif
     )
     (scored,) = play({"agent": "apart.py:solve", "venv": verifiers["venv"]}, {})
     assert (rewards(scored)["environment/verifiers"], rewards(scored)["environment/torch"]) == (1, 0)
+
+
+JUDGED = """
+import verifiers.v1 as vf
+from sevens_env import SevensTaskset, TwoTurns
+
+class Roles(vf.EnvConfig):
+    solver: vf.AgentConfig = vf.AgentConfig(runtime={"type": "subprocess"})
+    judge: vf.AgentConfig = vf.AgentConfig(runtime={"type": "subprocess"})
+
+class Judged(vf.Env[Roles]):
+    async def setup(self, agents):
+        agents.judge.trainable = False
+
+    async def run(self, task, agents):
+        await agents.solver.run(task)
+        if task.data.prompt == "judge it":
+            await agents.judge.run(task)
+
+__all__ = ["SevensTaskset", "TwoTurns", "Judged"]
+"""
+
+
+def test_a_verifiers_role_that_must_not_be_trained_cannot_be_played_by_the_model(play, tmp_path, verifiers):
+    copy_agents(tmp_path)
+    (tmp_path / "judged.py").write_text(JUDGED)
+    rows = [{"verifiers_task": json.dumps({"prompt": text, "digit": "h"})} for text in ("go", "judge it")]
+    environment = {**verifiers, "verifiers": "judged", "args": {}}
+    alone, judged = play(environment, *rows, data={"train": {"verifiers": {}}})
+    assert rewards(alone) == {"environment": 1.5, "environment/digits": 0.5, "environment/turns": 1}
+    assert "the role 'judge' must not be trained" in judged
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from tests.agents.test_templates import ARGUMENTS, TOOLS, WITH_TOOLS
 from tests.support.chat_families import family_tokenizer, written_reply
 from tests.support.gateway import assert_trained_once, session_of
 from tests.support.groups import plain_config
+from tests.support.models import EOS, tiny_tokenizer
 
 QWEN = family_tokenizer("qwen3")
 GO = Message("user", "go")
@@ -157,3 +158,28 @@ def test_in_every_family_the_model_reads_what_its_template_writes(name):
     assert_trained_once(completion_of(one.session.replies), one.task, one.engine.calls)
     if name == "qwen3":
         assert not one.session.replies[2].extends and "maybe 4" not in rendered[-1]
+
+
+def test_another_form_of_call_is_read_by_the_response_template_and_refused_without_one():
+    tokenizer, reply = tiny_tokenizer(), '<think>RUN add {"a": 2} END</think>RUN add {"a":1} END'
+    tokenizer.chat_template = (
+        "{{ tools }}{% for m in messages %}{{ m.role }}:{% if m.reasoning %}<think>{{ m.reasoning }}</think>"
+        "{% endif %}{{ m.content }}{% for c in m.tool_calls %}RUN {{ c.function.name }} "
+        "{{ c.function.arguments | tojson }} END{% endfor %}</s>{% endfor %}assistant:"
+    )
+
+    async def play():
+        one = session_of(tokenizer, [EOS], lambda prompt: reply)
+        with one.session.exchange(Ask([GO], TOOLS), b"", False) as exchange:
+            if isinstance(first := await exchange.job, Refusal):
+                return str(first)
+        calling = first.choices[0].message
+        await answer(one, Ask([GO, calling, Message("tool", "2")], TOOLS))
+        return [call[1:] for call in calling.calls], one.session.replies[1].extends
+
+    assert "writes calls in a form that is not known here" in asyncio.run(play())
+    call = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+    field = {"open_pattern": r"RUN (?P<name>\w+)", "close": "END", "content": "json", "transform": call}
+    fields = {"tool_calls": {**field, "repeats": True}, "content": {"close": "</s>"}}
+    tokenizer.response_template = {"start_anchor": "</s>", "fields": fields}
+    assert asyncio.run(play()) == ([("add", '{"a": 1}')], True)
