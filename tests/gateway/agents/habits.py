@@ -24,7 +24,7 @@ async def appends(messages):
 async def summarises(messages):
     messages += [await ask(messages), user("sum up")]
     summary = await ask(messages)
-    await ask([messages[0], user(f"So far: {summary.reasoning_content[:3]}")])
+    await ask([messages[0], user(f"So far: {getattr(summary, 'reasoning_content', '')[:3]}")])
 
 
 async def drops_reasoning(messages):
