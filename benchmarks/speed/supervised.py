@@ -44,7 +44,8 @@ def train_with_trl(file: Path, options: dict[str, Any]) -> dict[str, Any]:
 
     class Record(TrainerCallback):
         def on_log(self, *_: Any, logs: Any, **__: Any) -> None:
-            steps.extend([(time.time(), time.process_time(), logs["num_tokens"])] * ("loss" in logs))
+            if "loss" in logs:
+                steps.append((time.time(), time.process_time(), logs["num_tokens"]))
 
     keep_freed_memory()
     settings = {

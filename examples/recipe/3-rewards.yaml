@@ -15,14 +15,13 @@ data:
 
 rewards:
   - use: math
-  - use: finished
 
 sampling:
   group_size: 8
   max_new_tokens: 24
 
 algorithm:
-  name: gdpo
+  name: grpo
 
 learner:
   steps: 10
