@@ -203,6 +203,11 @@ class AlgorithmConfig(Section):
         return _NEEDS.get(self.name) or Needs(differing_rewards=not self.has_own_loss)
 
     @property
+    def takes_turns(self) -> bool:
+        """Whether the learner and the workers never compute at once, so that each can have every core."""
+        return self.max_staleness == 0 or self.needs.examples
+
+    @property
     def evaluation_settings(self) -> tuple[object, ...]:
         """Those that change what an evaluation measures. Stored runs have a hash of exactly this tuple."""
         jepo = self.jepo

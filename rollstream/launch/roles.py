@@ -33,7 +33,7 @@ def run_worker(role: Role, redis_url: str, run_name: str, model: str = "") -> No
             from actors.reward_worker import score_rollouts as work
 
     async def join(member: Member) -> None:
-        threads.take_share(role == "generator" and member.settings.config.algorithm.max_staleness == 0)
+        threads.take_share(role == "generator" and member.settings.config.algorithm.takes_turns)
         await work(member)
 
     worker.serve(join)
@@ -54,7 +54,7 @@ def run_learner(config: Config, redis_url: str) -> None:
         with lasting_imports():
             from learner.main import follow, learn
 
-        threads.take_share(taking_turns=config.algorithm.max_staleness == 0)
+        threads.take_share(taking_turns=config.algorithm.takes_turns)
         if connection:
             learn(config, connection)
         else:

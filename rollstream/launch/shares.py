@@ -46,8 +46,7 @@ def engines(config: Config) -> list[str]:
 def share(config: Config, cores: int, gpus: list[str]) -> list[dict[str, str]]:
     """Variables for the learner, then for each of `engines`."""
     ranks, replicas = config.learner.devices, len(engines(config))
-    # On-policy, learner and generators take turns, so each side can have every core.
-    taking_turns, few = config.algorithm.max_staleness == 0, cores <= _FEW_CORES and not gpus
+    taking_turns, few = config.algorithm.takes_turns, cores <= _FEW_CORES and not gpus
     counts = [ranks, *[replicas] * replicas] if taking_turns or few else [ranks + replicas] * (1 + replicas)
     # A thread that spins while it waits takes its core from another role, or from the loop that feeds a GPU.
     sleeping = gpus or (few and not taking_turns)

@@ -169,6 +169,13 @@ def test_a_teacher_gets_gpus_of_its_own_where_there_are_any(tmp_path, gpus, over
     assert (shares[0]["ROLLSTREAM_HOST_GPUS"], shares[0]["ROLLSTREAM_LOCAL_GENERATORS"]) == planned
 
 
+def test_training_on_examples_has_every_core_although_a_generator_evaluates(tmp_path, monkeypatch):
+    for name in ("OMP_NUM_THREADS", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    shares = share(settings(tmp_path, SFT, "data.eval=b.jsonl"), 16, [])
+    assert [(each["OMP_NUM_THREADS"], each.get("OMP_WAIT_POLICY")) for each in shares] == [("16", None)] * 2
+
+
 def test_groups_that_pile_up_before_a_teacher_make_it_the_bottleneck():
     queues = {"tasks": {"waiting": 1, "taken": 1}, "teacher-big-1a2b3c": {"waiting": 5, "taken": 1}}
     assert cause_of_wait(8, False, queues) == "teacher"
