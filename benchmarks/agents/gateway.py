@@ -114,18 +114,19 @@ async def latency(folder: Path) -> None:
 
 async def crowd(folder: Path) -> None:
     def mebibytes(processes):
+        """Their proportional set size, which counts a shared page once."""
         return sum(process.memory_full_info().pss for process in processes) / 2**20
 
     async with playing(folder, "with_openai") as table:
         table.use(engine := Instant(table.tokenizer, waiting_for=EPISODES))
         own, began = psutil.Process(), time.monotonic()
-        before, own_before = mebibytes(own.children(recursive=True)), mebibytes([own])
+        before, own_before = mebibytes(own.children(recursive=True)), own.memory_info().rss / 2**20
         group = asyncio.create_task(table.play(group_size=EPISODES))
         await asyncio.wait(
             [group, asyncio.create_task(engine.all_waiting.wait())], return_when="FIRST_COMPLETED"
         )
         started_s = time.monotonic() - began
-        agents, gateway = mebibytes(own.children(recursive=True)) - before, mebibytes([own]) - own_before
+        agents, gateway = mebibytes(own.children(recursive=True)) - before, own.memory_info().rss / 2**20 - own_before
         engine.go_on.set()
         began = time.monotonic()
         assert [each.episode.ending for each in await group] == ["done"] * EPISODES
