@@ -126,7 +126,10 @@ async def crowd(folder: Path) -> None:
             [group, asyncio.create_task(engine.all_waiting.wait())], return_when="FIRST_COMPLETED"
         )
         started_s = time.monotonic() - began
-        agents, gateway = mebibytes(own.children(recursive=True)) - before, own.memory_info().rss / 2**20 - own_before
+        agents, gateway = (
+            mebibytes(own.children(recursive=True)) - before,
+            own.memory_info().rss / 2**20 - own_before,
+        )
         engine.go_on.set()
         began = time.monotonic()
         assert [each.episode.ending for each in await group] == ["done"] * EPISODES

@@ -11,7 +11,7 @@ model:
 data:
   train: train.jsonl
   eval: test.jsonl  # other people, with other numbers
-  max_prompt_tokens: 256
+  max_prompt_tokens: 640
 
 environment:
   agent: agent.py:solve

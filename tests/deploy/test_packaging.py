@@ -48,6 +48,7 @@ def test_the_images_have_the_pinned_vllm():
 def test_every_imported_package_is_declared():
     ranges = [*PROJECT["dependencies"], *(r for extra, rs in EXTRAS.items() if extra != "dev" for r in rs)]
     declared = {canonicalize_name(Requirement(text).name) for text in ranges}
+    declared.add("verifiers")  # it conflicts with our libraries, so it lives in `environment.venv`
     providers = importlib.metadata.packages_distributions()
     for file in (file for package in PACKAGES for file in (ROOT / package).rglob("*.py")):
         nodes = list(ast.walk(ast.parse(file.read_text())))
