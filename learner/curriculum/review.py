@@ -39,7 +39,7 @@ def verdict(scored: Scored, algorithm: Algorithm) -> Mark | None:
         values, differ = chosen, varies(chosen, settings.min_spread)
     else:
         values, differ = rewards.total, algorithm.rewards_differ(rewards, settings.min_spread)
-    teaches_anyway = algorithm.has_signal(scored) and not algorithm.rewards_differ(rewards)  # as under JEPO
+    teaches_anyway = algorithm.has_signal(scored) and not algorithm.rewards_differ(rewards)  # by a reference
     if differ or teaches_anyway:
         return Mark.ACTIVE
     if not values.isfinite().all():

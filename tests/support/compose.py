@@ -99,6 +99,7 @@ class LocalCompose:
             key: local(value) for key, value in service["environment"].items() if value is not None
         }
         environment.update(PATH=os.pathsep.join(map(str, search_path)), HOME=str(self.folder))
+        environment["PYTHONPATH"] = str(ROOT)  # this checkout, whichever one is installed
         is_role = "build" in service
         context = {"env": environment, "cwd": paths[image_instruction("WORKDIR") if is_role else "/data"]}
         entrypoint = json.loads(image_instruction("ENTRYPOINT")) if is_role else ["docker-entrypoint.sh"]
