@@ -63,12 +63,12 @@ def train_step(
 
     # 1. Rewards become advantages, and completions become sequences.
     groups = [TrainingGroup(scored, staleness=version - scored.group.oldest_version) for scored in batch]
-    for group, advantages in zip(groups, critique.advantages if critique else (), strict=False):
-        group.turn_advantages = advantages
+    if critique:  # from a world model, which has had its own step
+        critique.add_advantages(groups)
     algorithm.prepare(groups)
-    warming_up = bool(critique and critique.warming_up)
 
     # 2. Each optimiser update gets a minibatch. The later ones need log-probs from before the weights move.
+    warming_up = critique is not None and critique.warming_up
     count = 0 if warming_up else min(settings.updates_per_step, len(groups))
     minibatches = [groups[len(groups) * i // count : len(groups) * (i + 1) // count] for i in range(count)]
     later = [sequence for minibatch in minibatches[1:] for group in minibatch for sequence in group.sequences]

@@ -7,6 +7,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean
 
+import torch
 from safetensors import SafetensorError
 
 from actors.engines import start_engine
@@ -22,6 +23,7 @@ from common.world_model import ENCODER, NETWORK
 from learner.data.held_out import read_held_out
 from learner.data.prompts import prompt_limit
 from learner.data.training import TrainingData
+from learner.policy.loading import choose_dtype
 from learner.policy.model_info import ModelInfo, load_model_info
 
 
@@ -47,7 +49,7 @@ async def episodes_played(
     prompts = _prompts(config, info, count)
     settings = Settings(
         config=config,
-        dtype="bfloat16" if config.model.dtype == "bfloat16" else "float32",
+        dtype=choose_dtype(config.model, torch.device("cuda" if torch.cuda.is_available() else "cpu")),
         context_length=prompt_limit(config, info) + config.longest_completion,
         stop_ids=info.stop_ids,
         files=info.files(),

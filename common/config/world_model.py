@@ -29,7 +29,7 @@ class WorldModelConfig(Section):
     learning_rate: float = Field(3e-4, gt=0, le=1)
     """AdamW's, which stays constant."""
     buffer_turns: int = Field(50_000, ge=1)
-    """Beyond this many turns, the oldest episodes leave the replay buffer."""
+    """Beyond this many turns, or five times as many texts, the replay buffer drops its oldest episodes."""
     target_turns: int = Field(5, ge=1)
     """A value's target is the rewards of this many turns, plus the predicted value after them."""
 

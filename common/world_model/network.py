@@ -47,7 +47,7 @@ class Transition(NamedTuple):
     reward: Tensor
     """Logits over the bins."""
     end: Tensor
-    """The logit that the environment ends the episode."""
+    """The logit that the episode ends, other than at the turn limit."""
 
 
 def command_logits(query: Tensor, commands: Tensor) -> Tensor:
@@ -58,6 +58,11 @@ def command_logits(query: Tensor, commands: Tensor) -> Tensor:
 def command_key(text: str) -> int:
     """Never 0, which marks an unused row."""
     return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) >> 1 or 1
+
+
+def scale_for(largest: float) -> float:
+    """A power of two, so that it seldom changes."""
+    return 2.0 ** math.ceil(math.log2(largest)) if largest else 1.0
 
 
 def stacked(texts: Sequence[str], embeddings: Embeddings) -> Tensor:
@@ -139,11 +144,12 @@ class Network(nn.Module):
         _, length, width = tokens.shape
         positions = 2 * torch.tensor(first_turns)[:, None] + torch.arange(length)
         positions[:, 0] = 0
-        angles = positions[..., None] * torch.logspace(0, -3, width // 2)
+        # Each dtype is named: while an engine loads a model, torch's default is that model's in all threads.
+        angles = positions[..., None] * torch.logspace(0, -3, width // 2, dtype=tokens.dtype)
         # What an action is worth depends on the goal. Attention alone is slow to learn such a product.
         goal, later = tokens[:, :1], tokens[:, 1:]
         hidden = torch.cat([goal, later * (1 + goal)], 1) + torch.cat([angles.sin(), angles.cos()], -1)
-        mask = nn.Transformer.generate_square_subsequent_mask(length)
+        mask = nn.Transformer.generate_square_subsequent_mask(length, dtype=tokens.dtype)
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
         return torch.as_tensor(self.norm(hidden))
@@ -157,21 +163,22 @@ class Network(nn.Module):
 
     @property
     def scale(self) -> float:
-        """The bins lie evenly from −scale to scale. It is a power of two, so that it seldom changes."""
-        largest = float(self.largest)
-        return 2.0 ** math.ceil(math.log2(largest)) if largest else 1.0
+        """The bins lie evenly from −scale to scale."""
+        return scale_for(float(self.largest))
+
+    @property
+    def bins(self) -> Tensor:
+        """As shares of `scale`."""
+        return torch.linspace(-1, 1, BINS, dtype=torch.float64)
 
     def mean(self, logits: Tensor) -> Tensor:
         """The value or reward that these logits over the bins stand for, in float64."""
-        return logits.double().softmax(-1) @ self._bins() * self.scale
+        return logits.double().softmax(-1) @ self.bins * self.scale
 
     def two_hot(self, values: Tensor) -> Tensor:
         """Each value as shares of the two nearest bins, whose mean it is."""
-        distances = ((values / self.scale).clamp(-1, 1)[..., None] - self._bins()).abs()
+        distances = ((values / self.scale).clamp(-1, 1)[..., None] - self.bins).abs()
         return (1 - distances * (BINS // 2)).clamp(min=0).float()
-
-    def _bins(self) -> Tensor:
-        return torch.linspace(-1, 1, BINS, dtype=torch.float64)
 
     def _standardised(self, embeddings: Tensor, kind: int | slice) -> Tensor:
         return (embeddings - self.centre[kind]) / self.spread

@@ -15,6 +15,9 @@ from common.world_model.encoder import Embeddings
 from common.world_model.network import stacked
 from common.world_model.view import View
 
+_TEXTS_PER_TURN = 5
+"""An embedding takes about 2 KB, and a browser may have a hundred new actions at each turn."""
+
 
 class Trajectory(NamedTuple):
     """One episode. `rewards[t]` was paid for `view.actions[t]`, which the search chose with `visits[t]`."""
@@ -24,7 +27,9 @@ class Trajectory(NamedTuple):
     visits: list[list[int]]
     """All 0 at a turn without a search, as in an evaluation."""
     done: bool
-    """Whether the environment ended it, and not a limit."""
+    """Whether the environment ended it, or the token limit. The same actions would end it there again."""
+    out_of_time: bool = False
+    """Whether the clock cut it short, which says nothing about what its last state is worth."""
 
 
 Sample = tuple[Trajectory, int]
@@ -51,8 +56,9 @@ class ReplayBuffer:
             self.embeddings |= {text: embeddings[text] for text in texts}
 
     def trim(self, turns: int) -> None:
-        """Drop the oldest episodes beyond this many turns. The newest always stays."""
-        while self.turns > turns and len(self.trajectories) > 1:
+        """Drop the oldest episodes beyond this many turns, or their share of texts. The newest stays."""
+        texts = _TEXTS_PER_TURN * turns
+        while (self.turns > turns or len(self.embeddings) > texts) and len(self.trajectories) > 1:
             trajectory = self.trajectories.popleft()
             self.turns -= len(trajectory.rewards)
             _count_down(self._commands, trajectory.view.commands)

@@ -30,7 +30,8 @@ def _trajectory(prompt: Prompt, completion: Completion, total: float, config: Co
         return None
     visits = [t.decision.visits if t.decision else [0] * len(t.valid_actions) for t in episode.turns]
     view = View.of(prompt, episode.observation, episode.turns)
-    return Trajectory(view, rewards, visits, episode.ending == "done")
+    ending = episode.ending
+    return Trajectory(view, rewards, visits, ending in ("done", "token_limit"), ending == "time_limit")
 
 
 def time_per_turn(batch: Sequence[Scored]) -> dict[str, float]:

@@ -5,9 +5,10 @@
                         admissible   valid_actions[t]
     after actions[t]    latent       that of observations[t+1]
                         reward       r[t]
-                        end          whether the environment ended the episode with this action
+                        end          whether the environment or the token limit ended the episode here
 
-V and the latent come from the target network, a moving average of the trained one.
+V and the latent come from the target network, a moving average of the trained one. The turn limit is an end
+for the value, since the network knows the turn. An episode that ran out of time is worth V from there on.
 """
 
 from collections.abc import Sequence
@@ -44,15 +45,23 @@ def commands_of(samples: Sequence[Sample], known: Sequence[str]) -> list[str]:
     return list(dict.fromkeys([*valid, *known]))
 
 
-def predict(
-    network: Network, samples: Sequence[Sample], commands: list[str], embeddings: Embeddings, history: int
-) -> Turns:
+def hidden_states(
+    network: Network, samples: Sequence[Sample], embeddings: Embeddings, history: int
+) -> tuple[Tensor, Tensor]:
+    """Before each turn's action, and after it."""
     windows = []
     for trajectory, turn in samples:
         texts, first_turn = trajectory.view.window(turn, history)
         windows.append(Window([*texts, trajectory.view.actions[turn]], first_turn))
     hidden, rows, last = _read(network, windows, embeddings)
-    state, transition = network.state(hidden[rows, last - 1]), network.transition(hidden[rows, last])
+    return hidden[rows, last - 1], hidden[rows, last]
+
+
+def predict(
+    network: Network, samples: Sequence[Sample], commands: list[str], embeddings: Embeddings, history: int
+) -> Turns:
+    before, after = hidden_states(network, samples, embeddings, history)
+    state, transition = network.state(before), network.transition(after)
     tokens = network.action_tokens(stacked(commands, embeddings))
     policy, admissible = command_logits(state.policy, tokens), command_logits(state.admissible, tokens)
     return Turns(state.value, policy, admissible, *transition)
@@ -90,14 +99,16 @@ def _values(target: Network, samples: Sequence[Sample], embeddings: Embeddings, 
     n, discount = search.world_model.target_turns, search.discount
     earned = [sum(discount**k * r for k, r in enumerate(each.rewards[t : t + n])) for each, t in samples]
     values = torch.tensor(earned, dtype=torch.float64)
-    later = {
-        row: each.view.window(turn + n, search.history)
-        for row, (each, turn) in enumerate(samples)
-        if turn + n < len(each.rewards)
-    }
+    later, windows, discounts = [], [], []
+    for row, (each, turn) in enumerate(samples):
+        ahead = min(n, len(each.rewards) - turn)
+        if turn + ahead < len(each.rewards) or each.out_of_time:
+            later.append(row)
+            windows.append(each.view.window(turn + ahead, search.history))
+            discounts.append(discount**ahead)
     if later:
-        hidden, rows, last = _read(target, list(later.values()), embeddings)
-        values[list(later)] += discount**n * target.mean(target.state(hidden[rows, last]).value)
+        hidden, rows, last = _read(target, windows, embeddings)
+        values[later] += values.new_tensor(discounts) * target.mean(target.state(hidden[rows, last]).value)
     return values
 
 

@@ -23,11 +23,13 @@ from common.config.needs import TreeSearch
 from common.messages import Scored
 from common.world_model import ENCODER, NETWORK
 from common.world_model.encoder import Embeddings
-from common.world_model.network import KNOWN_COMMANDS, Network, Shape, command_key, stacked
+from common.world_model.network import KNOWN_COMMANDS, Network, Shape, command_key, scale_for, stacked
+from learner.algorithms.base import TrainingGroup
 from learner.algorithms.turn_rewards import returns_to_go
 from learner.policy.model_info import ModelInfo
 
 from . import files
+from .bins import widen_bins
 from .buffer import ReplayBuffer, Sample, Trajectory
 from .episodes import time_per_turn, trajectories_of
 from .losses import WEIGHTS, losses, measures
@@ -39,6 +41,8 @@ _TARGET_RATE = 0.05
 """The share of the way by which the target network follows, at each update."""
 _MAX_GRAD_NORM, _WEIGHT_DECAY = 10.0, 1e-4
 _MEASURED_AT_ONCE = 256
+_REFITTED_TURNS = 2048
+"""The turns at which the heads are fitted to wider bins."""
 
 
 class Critique(NamedTuple):
@@ -48,6 +52,10 @@ class Critique(NamedTuple):
     """By group, completion and turn: the value's target less its prediction. NaN without a score."""
     warming_up: bool
     """If so, the language model stays as it is."""
+
+    def add_advantages(self, groups: Sequence[TrainingGroup]) -> None:
+        for group, advantages in zip(groups, self.advantages, strict=True):
+            group.turn_advantages = advantages
 
 
 class WorldModelTrainer:
@@ -80,13 +88,15 @@ class WorldModelTrainer:
         encoded = time.perf_counter()
 
         # Before it trains on them, these turns are held out, and their predicted values know no outcome.
-        self._fit_scales(new, embeddings)
+        self._standardise_once(new, embeddings)
         metrics, advantages = self._measure(new, embeddings)
 
         self.buffer.add(new, embeddings)
         self.buffer.trim(self._settings.buffer_turns)
         if self.buffer.turns:
-            metrics |= self._learn(np.random.default_rng([self._config.run.seed, version]))
+            rng = np.random.default_rng([self._config.run.seed, version])
+            self._widen_bins(new, rng)
+            metrics |= self._learn(rng)
 
         warming_up = version < self._settings.warmup_steps
         if version == 0 and warming_up:
@@ -110,15 +120,23 @@ class WorldModelTrainer:
         known = self.buffer.embeddings
         return ChainMap(known, dict(self._encoder.embed(text for text in texts if text not in known)))
 
-    def _fit_scales(self, new: list[Trajectory], embeddings: Embeddings) -> None:
-        """The first episodes fix how embeddings are standardised. The bins widen with the returns."""
-        network, discount = self.network, self._search.discount
-        if new and not network.centre.any():
-            network.standardise_for([each.view for each in new], embeddings)
-        sizes = [abs(x) for each in new for x in each.rewards + returns_to_go(each.rewards, discount)]
-        network.largest.fill_(max([float(network.largest), *sizes]))
-        for name in ("centre", "spread", "largest"):
-            self.target.get_buffer(name).copy_(network.get_buffer(name))
+    def _standardise_once(self, new: list[Trajectory], embeddings: Embeddings) -> None:
+        """The first episodes fix how embeddings are standardised."""
+        if new and not self.network.centre.any():
+            for network in (self.network, self.target):
+                network.standardise_for([each.view for each in new], embeddings)
+
+    def _widen_bins(self, new: list[Trajectory], rng: np.random.Generator) -> None:
+        """So that they span these episodes' rewards and returns too."""
+        search, before = self._search, float(self.network.largest)
+        sizes = [abs(x) for each in new for x in each.rewards + returns_to_go(each.rewards, search.discount)]
+        largest = max([before, *sizes])
+        if before and scale_for(largest) != scale_for(before):  # until a first reward, 0 fits any scale
+            samples = self.buffer.sample(_REFITTED_TURNS, rng)
+            for network in (self.network, self.target):
+                widen_bins(network, largest, samples, self.buffer.embeddings, search.history)
+        for network in (self.network, self.target):
+            network.largest.fill_(largest)
 
     @torch.no_grad()
     def _measure(self, episodes: list[Trajectory], embeddings: Embeddings) -> tuple[dict[str, float], Tensor]:

@@ -74,6 +74,27 @@ def test_episodes_that_ask_together_are_searched_together_and_one_may_leave(enco
 
 
 @pytest.mark.quick
+def test_a_search_is_the_same_while_an_engine_loads_a_model_in_bfloat16(encoder, tmp_path):
+    """Some swaps call `from_pretrained`, which sets the default dtype of every thread meanwhile."""
+    config = config_of(encoder, width=16)
+    torch.nn.init.normal_((trainer := trainer_of(config)).network.value.weight)
+    searcher, request = searcher_of(trainer, config, tmp_path), first_turn(0)
+    view = View("go", ["a", "b"], [["x"], ["x"]], ["x"])
+
+    def search():
+        searcher._embeddings.clear()
+        (root,) = searcher._imagination.roots([view], searcher._embed(view.texts), 4)
+        return root.value, searcher.search_all([request])[0].visits
+
+    expected = search()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert search() == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.quick
 @torch.no_grad()
 def test_an_imagined_turn_is_read_as_the_real_one_would_be(encoder):
     """With the true latents in place of the predicted ones, also once the window slides."""

@@ -24,7 +24,8 @@ SMALL = {"width": 16, "updates_per_step": 2, "batch_size": 8}
 
 def batch(number):
     turns = [turn_of([f"a{number}", "b"], [1, 2], t % 2, f"room {number} {t} \ud800", t) for t in range(3)]
-    return [scored_of(f"start {number}", turns), scored_of("start", turns[:1])]
+    turns[-1] = turns[-1].model_copy(update={"reward": 2.0**number})  # so the bins keep widening
+    return [scored_of(f"start {number}", turns), scored_of("start", turns[:1], "time_limit")]
 
 
 def test_a_checkpoint_goes_on_bit_for_bit_although_episodes_have_left_the_buffer(encoder, tmp_path):
@@ -51,6 +52,13 @@ def test_a_checkpoint_goes_on_bit_for_bit_although_episodes_have_left_the_buffer
     assert set(buffer.embeddings) == {text for each in buffer.trajectories for text in each.view.texts}
     drawn = Counter((id(each), turn) for each, turn in buffer.sample(9000, np.random.default_rng(0)))
     assert len(drawn) == 9 and min(drawn.values()) > 900
+
+
+def test_the_buffer_stays_small_when_every_action_is_a_new_text(encoder):
+    trainer = trainer_of(config_of(encoder, buffer_turns=10, **SMALL))
+    pages = [[f"click {page} {link}" for link in range(20)] for page in range(5)]
+    trainer.step([scored_of("start", [turn_of(links, [1] * 20, 0, "page", 0)]) for links in pages], 0)
+    assert set(trainer.buffer.embeddings) == {"prompt 1", "start", "page", *pages[3], *pages[4]}
 
 
 def test_a_step_without_a_usable_episode_changes_nothing_and_can_be_saved(encoder, tmp_path):

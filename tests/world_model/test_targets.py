@@ -143,9 +143,40 @@ def test_an_advantage_is_the_target_less_the_value_predicted_before_the_step(tra
     assert (metrics["world_model/left_out_episodes"], metrics["world_model/buffer_turns"]) == (1, 9)
 
 
-def test_a_limit_is_no_end_and_other_rewards_come_with_the_last_turn(config):
-    (trajectory,) = trajectories_of(scored_of("hall", TURNS[:3], "turn_limit", total=9), config)
-    assert (trajectory.rewards, trajectory.done) == ([1, 0, 8], False)
+@pytest.mark.parametrize(
+    ("ending", "end", "goes_on"), [("turn_limit", 0, 0), ("token_limit", 1, 0), ("time_limit", 0, 1)]
+)
+def test_only_an_episode_that_ran_out_of_time_has_a_future(config, trainer, ending, end, goes_on):
+    (trajectory,) = trajectories_of(scored_of("hall", TURNS[:3], ending, total=9), config)
+    assert trajectory.rewards == [1, 0, 8], "other rewards come with the last turn"
+    embeddings, samples = trainer.buffer.embeddings, [(trajectory, turn) for turn in range(3)]
+    wanted = targets(trainer.target, samples, COLUMNS, embeddings, config.algorithm.needs.search)
+    *_, third, last = values_of(trainer.target, embeddings)
+    assert abs(last) > 0.01
+    expected = [1 + 0.25 * third, 0.5 * 8 + 0.25 * goes_on * last, 8 + 0.5 * goes_on * last]
+    assert (wanted.value.tolist(), wanted.end.tolist()) == (close(expected), [0, 0, end])
+
+
+@pytest.mark.parametrize("record", [5, 100])
+def test_a_record_return_widens_the_bins_and_changes_no_prediction(encoder, trainer, record):
+    trainer.configure(config_of(encoder, search={"history": 2}, learning_rate=1e-12, updates_per_step=1))
+    samples = [(trainer.buffer.trajectories[0], turn) for turn in range(4)]
+
+    def predictions():
+        return [
+            value
+            for network in (trainer.network, trainer.target)
+            for found in [predict(network, samples, COLUMNS, trainer.buffer.embeddings, 2)]
+            for value in network.mean(torch.cat([found.value, found.reward])).tolist()
+        ]
+
+    usual, rich = scored_of("hall", TURNS), scored_of("mine", [turn_of(["dig"], [1], 0, "gold", record)])
+    advantages, before = trainer.step([usual], 1)[0].advantages, predictions()
+    assert trainer.network.scale == 4 and max(map(abs, before)) > 1
+    with_record = trainer.step([usual, rich], 2)[0].advantages
+    assert record <= trainer.network.scale == trainer.target.scale
+    assert with_record[0][0] == pytest.approx(advantages[0][0], abs=0.05)
+    assert predictions() == pytest.approx(before, abs=0.1)
 
 
 @pytest.mark.parametrize("target", ["choice", "visits"])
