@@ -1,6 +1,7 @@
 """The order in which training prompts are taken."""
 
 import json
+import threading
 from bisect import bisect
 from collections.abc import Callable
 from hashlib import blake2b
@@ -46,6 +47,9 @@ class TrainingData:
         self._first_rows = [0, *accumulate(map(len, self.sources))]
         self.skipped: dict[str, int] = {}
         """Counts of skipped rows, by reason. A row counts again in each epoch."""
+        self.before_row: Callable[[], None] = lambda: None
+        """Called before each row of a source is read."""
+        self._making = threading.Lock()  # submitted rows use the same tokenizer, from another thread
         self.weights = [source.weight or len(rows) for source, rows in zip(train, self.sources, strict=True)]
         self._supervised = [source.supervised for source in train]
         self._weighted = any(source.weight for source in train)
@@ -104,11 +108,14 @@ class TrainingData:
         return prompt.model_copy(update={"draw": draw}) if draw else prompt
 
     def _prompt_or_skip(self, source: DataSource, index: int) -> Prompt | None:
+        self.before_row()
         try:
-            return source.prompt(index)
+            with self._making:
+                return source.prompt(index)
         except (Unusable, BrokenRow) as error:  # one bad row, met days in, is no reason to lose the run
             reason = error.reason if isinstance(error, Unusable) else "broken"
-            count = self.skipped[reason] = self.skipped.get(reason, 0) + 1
+            count = self.skipped.get(reason, 0) + 1
+            self.skipped = self.skipped | {reason: count}  # a new one, as the main thread may be reading it
             if count <= 3 or count.bit_count() == 1:
                 log.warning("row skipped", reason=reason, detail=str(error), so_far=count)
             return None
@@ -169,6 +176,7 @@ class TrainingData:
             layout = layout.model_copy(update={"prompt_column": None, "answer_column": None})
         try:
             columns = recognise(layout, [row], origin, maker.needs_reference, maker.for_agent)
-            return maker.make(row, origin, columns)
+            with self._making:
+                return maker.make(row, origin, columns)
         except Unusable as error:
             raise InputError(f"{origin}: {error}") from None

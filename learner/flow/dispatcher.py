@@ -2,25 +2,24 @@
 
 import hashlib
 import time
-from itertools import islice
 
 import structlog
 
 from common.messages import Group, Prompt, Settings, Task, encode
 from common.sampling import training_options
 from common.streams import APPEND, GROUP
-from learner.curriculum.chooser import Chooser
 from learner.data.training import TrainingData
 from learner.flow.lease import Lease
 from learner.flow.ledger import Issued
 from learner.flow.state import State
+from learner.flow.supply import Supply
 
 log = structlog.get_logger()
 
 _CHUNK = 64
 """Tasks per script and per hold of the lock."""
-_WITH_IMAGES = 4
-"""Tasks per hold of the lock where each must decode images, which would keep a step from ending."""
+_CHUNK_BYTES = 16 * 2**20
+"""A script takes no more tasks past this. Redis drops a client whose command is over 1 GiB."""
 _FINISHED_KEYS_S = 600
 _FINISHED_FLAG_S = 7 * 86400
 
@@ -65,9 +64,9 @@ return 1
 
 class Dispatcher:
     def __init__(self, lease: Lease, state: State, data: TrainingData, settings: Settings) -> None:
-        self._lease, self._keys, self._state, self._data = lease, lease.keys, state, data
+        self._lease, self._keys, self._state = lease, lease.keys, state
         self._config = settings.config
-        self._chooser = Chooser(self._config, data)
+        self._supply = Supply(state, data)
         self._settings = encode(settings)
         self.stamp = hashlib.sha256(self._settings).hexdigest()
         self._next_repair = 0.0
@@ -108,15 +107,14 @@ class Dispatcher:
 
     def _issue(self) -> list[Group]:
         state, ledger, sampling = self._state, self._state.ledger, self._config.sampling
-        count = min(ledger.room(state.running_batch), _WITH_IMAGES if self._config.images.wanted else _CHUNK)
+        self._supply.draw(self._room() - len(ledger.retries) - len(ledger.submitted))
+        count = self._room()  # again, as drawing may let go of the lock
         prompts: list[tuple[Prompt, int]] = ledger.retries[:count]
         prompts += [(prompt, 0) for prompt in ledger.submitted[: count - len(prompts)]]
-        if not state.data_ended:
-            from_data = self._chooser.prompts(ledger.pools, ledger.version)
-            prompts += [(prompt, 0) for prompt in islice(from_data, count - len(prompts))]
-            if len(prompts) < count:
-                state.data_ended = True
-                state.changed.notify_all()
+        prompts += [(prompt, 0) for prompt in self._supply.take(count - len(prompts))]
+        if self._supply.ended and not state.data_ended:
+            state.data_ended = True
+            state.changed.notify_all()
         tasks = [
             Task(
                 id=str(ledger.issued + number),
@@ -132,17 +130,22 @@ class Dispatcher:
             for number, (prompt, attempt) in enumerate(prompts, 1)
         ]
         if tasks:
-            state.commit(Issued(tasks=tasks, data_position=self._data.position))
+            state.commit(Issued(tasks=tasks, data_position=self._supply.position))
         return [ledger.waiting[task.id] for task in tasks]
 
+    def _room(self) -> int:
+        return min(self._state.ledger.room(self._state.running_batch), _CHUNK)
+
     def _send(self, groups: list[Group]) -> None:
-        keys = self._keys
-        for start in range(0, len(groups), _CHUNK):
-            args: list[str | bytes | int] = []
-            for group in groups[start : start + _CHUNK]:
-                stream = keys.evaluation_tasks if group.task.held_out else keys.tasks
-                args += [keys.rollouts if group.finished else stream, group.task.id, encode(group)]
-            self._lease.run(_SEND, [keys.places, *keys.streams], args)
+        keys, size = self._keys, 0
+        args: list[str | bytes | int] = []
+        for number, group in enumerate(groups, 1):
+            stream = keys.evaluation_tasks if group.task.held_out else keys.tasks
+            args += [keys.rollouts if group.finished else stream, group.task.id, data := encode(group)]
+            size += len(data)
+            if number == len(groups) or number % _CHUNK == 0 or size > _CHUNK_BYTES:
+                self._lease.run(_SEND, [keys.places, *keys.streams], args)
+                args, size = [], 0
 
     def _repair(self) -> None:
         """Restore whatever Redis has lost, as after its restart: the streams, the settings and the tasks."""

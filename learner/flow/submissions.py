@@ -50,8 +50,7 @@ class Submissions:
         prompts = []
         for origin, row in submission.rows:
             try:
-                with self._state.changed:  # the dispatcher uses the same tokenizer
-                    prompts.append(self._data.prepare(row, origin))
+                prompts.append(self._data.prepare(row, origin))
             except InputError as error:
                 return Receipt(refusal=str(error))
         if ledger.version == ledger.config.learner.steps:
