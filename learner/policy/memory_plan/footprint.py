@@ -52,6 +52,8 @@ class Footprint:
             tower_bytes(model.config, self.size, trained=trains_tower(model)) if images else (0.0, 0.0)
         )
         """For each token of an image: bytes while it is encoded, and bytes that are kept for the pass."""
+        self.sampling_tower = sum(tower_bytes(model.config, self.size, trained=False)) if images else 0.0
+        """Both together, in a generator."""
         self.trace = _guess(model, layers, dtype)
         if not model.is_remote_code():  # It might put a fake tensor in a cache that the real model reads.
             try:

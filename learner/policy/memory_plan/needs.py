@@ -68,7 +68,7 @@ class Needs:
             "activations": self._activations(budget, checkpointing),
             "images": self._images(budget),
             "runtime": _CUDA if self.machine.cards else _PROCESS,
-            HOST_COPY: size * (model.frozen + model.trained) + self._image_caches,
+            HOST_COPY: size * (model.frozen + model.trained) + self.machine.ranks * self._image_caches,
         }
         return _whole(parts)
 
@@ -78,10 +78,12 @@ class Needs:
         sequence = self.prompt + self.config.longest_completion
         values = sum(layer.cached * min(sequence, layer.window or sequence) for layer in model.attention)
         weights = model.size * (model.frozen + model.trained)
+        # vLLM encodes as many tokens of images at once as it batches.
+        encoded = max(self._batched_tokens(), sequence) if self.machine.cards else self.prompt
         parts = {
             "weights": weights / self.width,
             "KV cache": completions * (model.size * values + model.state) / self.width,
-            "images": self.prompt * sum(model.tower),
+            "images": encoded * model.sampling_tower,
             "runtime": self._engine_runtime() if self.machine.cards else _PROCESS,
             HOST_COPY: weights + self._image_caches,
         }
@@ -96,12 +98,15 @@ class Needs:
         each = math.ceil(groups * config.sampling.group_size / max(self.machine.generators, 1))
         return min(each, config.generator.max_completions or GPU_COMPLETIONS)
 
-    def _engine_runtime(self) -> float:
-        model, generator = self.model, self.config.generator
-        completions = generator.max_completions or GPU_COMPLETIONS
-        context = self.prompt + self.config.longest_completion
+    def _batched_tokens(self) -> int:
+        generator, context = self.config.generator, self.prompt + self.config.longest_completion
         default = 16384 if self.machine.cards[-1].memory >= 70 * GIB else 8192  # vLLM's own
-        batched = generator.vllm.get("max_num_batched_tokens") or min(default, completions * context)
+        most = (generator.max_completions or GPU_COMPLETIONS) * context
+        return int(generator.vllm.get("max_num_batched_tokens") or min(default, most))
+
+    def _engine_runtime(self) -> float:
+        model, completions = self.model, self.config.generator.max_completions or GPU_COMPLETIONS
+        context, batched = self.prompt + self.config.longest_completion, self._batched_tokens()
         # A swap builds each part anew beside the old one, and a window's cache holds a whole batch besides.
         swap = model.size * max([*model.layers, model.largest_weight]) / self.width
         spans = ((layer.cached, context - layer.window) for layer in model.attention if layer.window)
