@@ -44,7 +44,7 @@ class Album:
         self._images: list[tuple[bytes, Size]] = []
         self._lengths: dict[int, int] = {}
         self._known: dict[str, int] = {}
-        """Numbers by URL. An agent sends all its images again with each request."""
+        """The numbers of an agent's images, by URL."""
         self._lock = threading.Lock()
 
     async def work(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -61,9 +61,14 @@ class Album:
 
         return with_each_text(prompt.content, numbered if prompt.images else self.admitted)
 
-    def admitted(self, text: str) -> str:
-        """Read the images that the text gives, and number them. Raises `EpisodeFailed`."""
-        return GIVEN.sub(lambda found: self._mark(self._read(found[1])), text)
+    def admitted(self, text: str, *, resent: bool = False) -> str:
+        """Read the images that the text gives, and number them. Raises `EpisodeFailed`.
+
+        An agent's history is `resent` with each request, so its images are read once. An environment's file
+        or address may show a new picture at each turn.
+        """
+        read = self._read_once if resent else self._read
+        return GIVEN.sub(lambda found: self._mark(read(found[1])), text)
 
     def encode(self, text: str, tokenize: Callable[[str], list[int]], *, templated: bool = True) -> list[int]:
         if not (self._processor and (numbers := [int(number) for number in _NUMBERED.findall(text)])):
@@ -114,15 +119,16 @@ class Album:
             raise EpisodeFailed(
                 "only text can be sent to the model in this run, and this is an image; see images.enabled"
             )
-        if (number := self._known.get(source)) is None:
-            try:
-                ((data, size),) = read_images([source], self._limits, self._folder)
-            except BadImage as error:
-                raise EpisodeFailed(f"{error.reason}: {error}") from None
-            number = self._add(data, size)
-            if source.startswith(("data:", "http")):  # a file may be drawn anew at each turn
-                self._known[source] = number
-        return number
+        try:
+            ((data, size),) = read_images([source], self._limits, self._folder)
+        except BadImage as error:
+            raise EpisodeFailed(f"{error.reason}: {error}") from None
+        return self._add(data, size)
+
+    def _read_once(self, source: str) -> int:
+        if source not in self._known:
+            self._known[source] = self._read(source)
+        return self._known[source]
 
     def _add(self, data: bytes, size: Size | None = None) -> int:
         with self._lock:

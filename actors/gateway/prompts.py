@@ -177,7 +177,7 @@ class Prompts:
         return [as_call(call) for call in parsed.get("tool_calls") or []], parsed.get("content", "")
 
     def _render(self, ask: Ask, album: Album) -> str:
-        shown = [replace(message, content=album.admitted(message.content)) for message in ask.messages]
+        shown = [replace(each, content=album.admitted(each.content, resent=True)) for each in ask.messages]
         messages = _with_one_system_message(replace(ask, messages=shown))
         names = {call.id: call.name for message in messages for call in message.calls}
         tools = self._template.escaped_json(ask.tools) or None

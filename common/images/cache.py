@@ -1,4 +1,4 @@
-"""What was last computed from images, within a limit of bytes."""
+"""What was last computed from images, within a limit on the entries' total size."""
 
 import threading
 from collections import OrderedDict

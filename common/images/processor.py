@@ -1,6 +1,7 @@
 """The model's own processor, applied to one image at a time: its tokens in a prompt, and its pixels."""
 
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -17,9 +18,12 @@ from .pictures import BadImage, decode, require_pillow
 from .processor_files import load_processor
 
 PIXEL_CACHE_BYTES = 256 * 2**20
+DECODING_THREADS = 4
+"""Images that are prepared at once. One of 50 million pixels takes several hundred MiB meanwhile."""
 
 _OF_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 _ESCAPE = "\ufdd1"
+_COUNTS_KEPT = 2**16
 
 Size = tuple[int, int]
 Messages = list[dict[str, Any]]
@@ -51,6 +55,9 @@ class Processor:
         self.written = self._token.join(self._around)
         """An image in text that has been through the chat template."""
         self._tokenizer, self._pixels = tokenizer, Cache[Pixels](PIXEL_CACHE_BYTES)
+        self._decoding = [threading.Lock() for _ in range(DECODING_THREADS)]
+        self._counts = Cache[int](_COUNTS_KEPT)
+        """Placeholders by digest. An episode's images are checked at each turn, long after their pixels."""
         self._expansion = lru_cache(4096)(self._expand)
         self._reads_strings = self._template_reads_strings()
 
@@ -104,22 +111,19 @@ class Processor:
         return ids, tuple(placed)
 
     def pixels(self, data: bytes) -> Pixels:
-        if (pixels := self._pixels.get(digest := digest_of(data))) is None:
-            outputs = self.process(decode(data))
-            tensors = {name: value for name, value in outputs.items() if name not in _OF_TEXT}
-            pixels = Pixels(tensors, int((outputs["input_ids"] == self.placeholder).sum()))
-            self._pixels.put(digest, pixels, sum(getattr(value, "nbytes", 0) for value in tensors.values()))
-        return pixels
+        if pixels := self._pixels.get(digest := digest_of(data)):
+            return pixels
+        # The digest picks the lock, so the episodes of a group wait for the first to prepare their image.
+        with self._decoding[int(digest, 16) % DECODING_THREADS]:
+            return self._pixels.get(digest) or self._prepare(data, digest)
 
     def check(self, token_ids: ArrayLike, images: Sequence[PlacedImage]) -> None:
         """Raise `ValueError` unless each image can be read, and has a placeholder for each feature."""
         is_placeholder = np.equal(token_ids, self.placeholder)
         check_places(images, len(is_placeholder))
         for image in images:
-            given, wanted = (
-                is_placeholder[image.start : image.stop].sum(),
-                self.pixels(image.data).placeholders,
-            )
+            given = is_placeholder[image.start : image.stop].sum()
+            wanted = self._counts.get(digest_of(image.data)) or self.pixels(image.data).placeholders
             if given != wanted:
                 raise ValueError(
                     f"an image has {given} tokens, and this machine's processor makes {wanted} of it; "
@@ -133,6 +137,14 @@ class Processor:
             return self.own(images=[[picture]], text=[text], add_special_tokens=False, return_tensors="pt")
         except (ValueError, TypeError, ZeroDivisionError) as error:  # as for a shape that is too narrow
             raise BadImage("image_refused", f"the processor refuses an image: {first_line(error)}") from None
+
+    def _prepare(self, data: bytes, digest: str) -> Pixels:
+        outputs = self.process(decode(data))
+        tensors = {name: value for name, value in outputs.items() if name not in _OF_TEXT}
+        pixels = Pixels(tensors, int((outputs["input_ids"] == self.placeholder).sum()))
+        self._pixels.put(digest, pixels, sum(getattr(value, "nbytes", 0) for value in tensors.values()))
+        self._counts.put(digest, pixels.placeholders, 1)
+        return pixels
 
     def _expand(self, size: Size) -> str:
         """The text that stands for any image of this size."""

@@ -50,15 +50,15 @@ def looks_like_image(value: Any) -> bool:
 
 
 def read_images(
-    values: Sequence[Any], limits: ImagesConfig, folder: Path | None, earlier: Sequence[bytes] = ()
+    values: Sequence[Any], limits: ImagesConfig, folder: Path | None
 ) -> list[tuple[bytes, tuple[int, int]]]:
     """Each image's file, which has been decoded once to check it, and its size. Raises `BadImage`.
 
-    Relative paths start at `folder`. The `earlier` images of the same sequence count towards the limits.
+    Relative paths start at `folder`.
     """
-    if (count := len(earlier) + len(values)) > limits.max_count:
+    if (count := len(values)) > limits.max_count:
         raise BadImage("image_count", f"{count:,} images are over images.max_count ({limits.max_count})")
-    found, room = [], limits.max_bytes - sum(map(len, earlier))
+    found, room = [], limits.max_bytes
     for number, value in enumerate(map(unwrapped, values), 1):
         try:
             data = _read(value, limits, folder, room)
@@ -107,8 +107,6 @@ def _read(value: Any, limits: ImagesConfig, folder: Path | None, room: int) -> b
         raise BadImage("image_damaged", f"it is a {type(value).__name__}, not a path, a URL or bytes")
     if "\0" in (text := str(value)):  # bytes that a table's reader took for text, as they are valid UTF-8
         return text.encode(errors="replace")
-    if text == OVERSIZED:
-        raise BadImage("image_too_large", "its row is over the limit on a row's size")
     text = text.strip()
     scheme = text[:8].lower()
     if scheme.startswith("data:"):
@@ -172,16 +170,21 @@ def _fetch(url: str, limits: ImagesConfig, room: int) -> bytes:
                 if not (request := reply.next_request):
                     break
                 reply.close()
+                _check_time(deadline)
             if reply.status_code != 200:
                 raise BadImage("image_missing", f"the server answered with status {reply.status_code}")
             for chunk in reply.iter_raw():
                 data += chunk
                 _check_bytes(len(data), room, limits)
-                if time.monotonic() > deadline:
-                    raise BadImage("image_missing", f"it did not arrive within {FETCH_S} s")
+                _check_time(deadline)
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
         raise BadImage("image_missing", f"it cannot be fetched: {type(error).__name__}") from None
     return bytes(data)
+
+
+def _check_time(deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise BadImage("image_missing", f"it did not arrive within {FETCH_S} s")
 
 
 def _check_bytes(size: int, room: int, limits: ImagesConfig) -> None:

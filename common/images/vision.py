@@ -11,11 +11,9 @@ from torch import Tensor
 from ..models.layers import FULL, SLIDING
 from .cache import Cache
 from .message import digest_of
-from .processor import Pixels, Processor
+from .processor import DECODING_THREADS, Pixels, Processor
 
 FEATURE_CACHE_BYTES = 2**30
-
-_DECODING_THREADS = 4
 
 
 class Encoded(NamedTuple):
@@ -44,7 +42,7 @@ class Vision:
         digests = list(map(digest_of, files))
         found = [self._cache and self._cache.get(digest) for digest in digests]
         if missing := [index for index, encoded in enumerate(found) if not encoded]:
-            with ThreadPoolExecutor(_DECODING_THREADS) as pool:
+            with ThreadPoolExecutor(DECODING_THREADS) as pool:
                 prepared = pool.map(self.processor.pixels, [files[index] for index in missing])
                 for index, pixels in zip(missing, prepared, strict=True):
                     found[index] = encoded = self._run_tower(pixels, device)

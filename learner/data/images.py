@@ -81,8 +81,7 @@ def place(
             roles = ["user"] if isinstance(content, str) else [message["role"] for message in content]
             first = roles.index("user") if "user" in roles else 0
             texts[first] = MARK * len(column) + texts[first]
-    if images:
-        _check_count(sum(text.count(MARK) for text in texts), len(images), "places for images")
+    _check_count(sum(text.count(MARK) for text in texts), len(images), "places for images")
     if isinstance(content, str):
         return texts[0], images
     return [{**message, "content": text} for message, text in zip(content, texts, strict=True)], images

@@ -15,7 +15,7 @@ from common.errors import InputError
 from common.images.marks import MARK, is_image_part
 from common.images.message import PlacedImage
 from common.images.pictures import BadImage
-from common.images.sources import read_images
+from common.images.sources import OVERSIZED, read_images
 from common.messages import Prompt
 from learner.data.tables import DatasetRow
 from learner.policy.image_support import could_see, use_images
@@ -107,6 +107,8 @@ class PromptMaker:
 
     def make(self, row: DatasetRow, origin: str, columns: Columns, folder: Path | None = None) -> Prompt:
         """Build a row's prompt, or raise `Unusable`. The paths of its images start at `folder`."""
+        if OVERSIZED in row.values():  # that cell may have been the prompt
+            raise Unusable("image_too_large", "its images put it over the limit on a row's size")
         try:
             return self._make(row, origin, columns, folder)
         except BadImage as error:

@@ -100,10 +100,10 @@ class DataSource:
         try:
             prompt = self.maker.make(row, origin, self.columns, self.table.folder_of(index))
         except Unusable as error:
-            self._bad_images += error.reason == "image_missing"
+            self._bad_images += error.reason in ("image_missing", "image_damaged")
             if self._bad_images > self._most_bad_images:  # or the learner would skip rows for ever
                 raise InputError(
-                    f"{self.key}: the images of {self._bad_images:,} rows in a row are missing. "
+                    f"{self.key}: the images of {self._bad_images:,} rows in a row are missing or damaged. "
                     f"Restore them. The last was {origin}: {error}"
                 ) from None
             raise Unusable(error.reason, f"{origin}: {error}", error.tokens) from None

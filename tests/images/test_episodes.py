@@ -2,13 +2,17 @@
 
 import asyncio
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from actors.environments.album import Album
 from actors.environments.pool import EpisodeFailed
-from common.images.marks import END, MARK
+from common.images import processor, sources
+from common.images.marks import END, MARK, given
 from common.images.pictures import decode
 from common.messages import Group, encode
 from common.messages import decode as decode_message
@@ -134,6 +138,24 @@ def test_an_environment_shows_images_at_every_turn(sides):
         assert (told == PLACEHOLDER).sum() == sum(image.length for image in segment.images)
         episode = completion.episode
         assert [episode.observation, episode.turns[0].observation] == ["You see<image>", "<image>"]
+
+
+def test_an_environments_address_is_read_at_each_turn_and_an_agents_once(sides):
+    for resent, distinct in ((False, 2), (True, 1)):
+        album, text = Album(sides.info.images.processor), given("http://example.invalid/screen.png")
+        with mock.patch.object(sources, "_fetch", side_effect=[ROW, WALL]):
+            assert len({album.admitted(text, resent=resent) for _ in range(2)}) == distinct
+
+
+def test_a_groups_episodes_and_their_later_turns_prepare_an_image_once(sides):
+    own = processor.Processor.in_folder(sides.folder.parent / "model", {})
+    ids, images = own.encode(MARK, [(ROW, (24, 24))], sides.info.tokenizer.encode)
+    with mock.patch.object(processor, "decode", wraps=decode) as decoded:
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda _: own.check(ids, images), range(8)))
+        own._pixels.clear()  # as other episodes' images do
+        own.check(ids, images)
+    assert decoded.call_count == 1
 
 
 def test_a_tool_returns_an_image(sides):

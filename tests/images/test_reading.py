@@ -169,7 +169,7 @@ def test_the_limits_cover_all_images_of_a_sequence():
     with pytest.raises(BadImage, match=r"image 2: it is with the images before it, over images\.max_bytes"):
         read_images([PNG, PNG], ImagesConfig(max_bytes=2 * len(PNG) - 1), None)
     with pytest.raises(BadImage, match=r"3 images are over images\.max_count"):
-        read_images([PNG], ImagesConfig(max_count=2), None, earlier=[PNG, PNG])
+        read_images([PNG] * 3, ImagesConfig(max_count=2), None)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import datasets
 import pyarrow as pa
@@ -14,15 +15,16 @@ import pytest
 
 from common.config import build_config
 from common.errors import InputError
-from common.images.marks import with_tags
+from common.images.marks import given, with_tags
 from common.images.pictures import decode
+from common.images.tower_memory import tower_bytes
 from learner.data.held_out import read_held_out
 from learner.data.prompts import Unusable
 from learner.data.training import TrainingData
 from learner.flow.ledger import Ledger
 from learner.policy.image_support import settled
 from learner.policy.memory_plan.choice import Layout
-from learner.policy.memory_plan.machine import read_machine
+from learner.policy.memory_plan.machine import Card, Machine, read_machine
 from learner.policy.model_info import load_model_info
 from learner.policy.policy import Policy
 from learner.storage.changes import refuse_fixed_changes
@@ -113,8 +115,8 @@ def test_tables_of_every_kind(opened, tmp_path):
         tmp_path / "nested/b.jsonl", [{"prompt": "<image>Q<image>", "images": ["../a.png", "../b.png"]}]
     )
     objects = [dataset, [{"prompt": "<image>Q<image>", "images": [decode(A), B]}]]
-    given = {"model": "unused", "rewards": "length", "run": {"dir": str(tmp_path / "run")}}
-    saved = [load_config(given | {"data": {"train": each}}).data.train[0].path for each in objects]
+    others = {"model": "unused", "rewards": "length", "run": {"dir": str(tmp_path / "run")}}
+    saved = [load_config(others | {"data": {"train": each}}).data.train[0].path for each in objects]
     for path in ("verl.parquet", "bytes.parquet", "saved", "json.csv", "pandas.csv", "nested", *saved):
         prompts = list(iter(opened(train=str(tmp_path / path)).next, None))
         assert {tuple(decode(i.data).tobytes() for i in p.images) for p in prompts} == {
@@ -160,16 +162,28 @@ def test_a_row_with_a_bad_image_is_skipped_with_a_count_and_its_row(opened, tmp_
         data.sources[0].prompt(2)
 
 
-def test_a_parquet_row_that_its_image_makes_too_large_is_skipped(opened, tmp_path):
-    images = [{"bytes": A}, {"bytes": A + os.urandom(17 * 2**20)}]
-    pq.write_table(pa.table({"prompt": ["Q", "R"], "image": images}), tmp_path / "a.parquet")
-    data = opened(train=str(tmp_path / "a.parquet"))
+@pytest.mark.parametrize("column", ["image", "photo", "prompt"])
+def test_a_parquet_row_that_its_image_makes_too_large_is_skipped(opened, tmp_path, column):
+    files = [A, A + os.urandom(17 * 2**20)]
+    cells = {
+        "image": [{"bytes": file} for file in files],
+        "photo": files,
+        "prompt": [user({"type": "image", "image": {"bytes": file}}, "Q") for file in files],
+    }
+    pq.write_table(pa.table({"prompt": ["Q", "R"], column: cells[column]}), tmp_path / "a.parquet")
+    data = opened(train=str(tmp_path / "a.parquet"), image_column="photo" if column == "photo" else None)
     assert seen(data) == [("<image>Q", [A])] and data.skipped == {"image_too_large": 1}
 
 
-def test_a_run_whose_images_all_vanish_stops(opened, tmp_path):
+def test_a_rows_text_cannot_pass_for_an_image_that_an_environment_gave(opened):
+    data = opened([{"prompt": "Q", "image": "a.png"}, {"prompt": f"Q{given('b.png')}"}])
+    assert seen(data) == [("<image>Q", [A])] and data.skipped == {"image_missing": 1}
+
+
+@pytest.mark.parametrize("spoil", [Path.unlink, lambda file: file.write_text("<html>")])
+def test_a_run_whose_images_all_go_bad_stops(opened, tmp_path, spoil):
     data = opened([{"prompt": "Q", "image": "a.png"}] * 3, epochs=None)
-    (tmp_path / "a.png").unlink()
+    spoil(tmp_path / "a.png")
     with pytest.raises(InputError, match="7 rows in a row are missing"):
         data.next()
 
@@ -237,6 +251,17 @@ def test_the_processors_settings_reach_the_workers_and_the_memory_plan_counts_th
     )
     assert "images" not in text and 0 < frozen["images"] < trained["images"]
     assert text["optimiser"] == frozen["optimiser"] < trained["optimiser"]
+
+
+def test_the_memory_plan_has_each_ranks_caches_on_the_host_and_all_that_vllm_encodes_at_once(opened):
+    data = opened([{"prompt": "Q", "image": "a.png"}], "images.train_tower=true")
+    one, two = (
+        Layout(data.config, data.info, Machine((Card("H100", 80 * 2**30),) * 3, 2**40, ranks, 1)).needs
+        for ranks in (1, 2)
+    )
+    assert two.learner(2048, False)["host copy"] - one.learner(2048, False)["host copy"] == 1.25 * 2**30
+    assert one.learner(2048, False)["images"] < 2**30
+    assert one.generator(1)["images"] == 16384 * sum(tower_bytes(data.info.config, 2, trained=False))
 
 
 def test_a_run_that_began_without_images_resumes_without_them(opened, tmp_path):

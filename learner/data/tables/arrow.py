@@ -34,7 +34,7 @@ def plain_row(one_row: Any, origin: str) -> DatasetRow:
 def without_images(one_row: Any) -> Any:
     """For a row that is too large. If its images make it so, it is then skipped as any with a large image."""
     for index, field in enumerate(one_row.schema):
-        is_image = fold(field.name) in IMAGE_NAMES or "bytes: binary" in str(field.type)
+        is_image = fold(field.name) in IMAGE_NAMES or "binary" in str(field.type)
         if is_image and one_row.column(index).null_count == 0:
             one_row = one_row.set_column(index, field.name, pa.array([OVERSIZED]))
     return one_row
