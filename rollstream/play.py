@@ -78,7 +78,7 @@ def _with_saved_model(config: Config, folder: Path, search: bool) -> Config:
     needs = config.algorithm.needs
     if not needs.search:
         raise InputError(f"{config.algorithm.name} has no tree search to play with. Use `rollstream eval`.")
-    if not folder.is_dir():
+    if not (folder / "config.json").is_file():
         raise InputError(f"There is no model in {folder}. Train one first, or name its folder with --model.")
     has_world_model = all(model_file(folder, name).is_file() for name in (NETWORK, ENCODER))
     if search and needs.world_model and not has_world_model:

@@ -13,6 +13,7 @@ from common.messages import Turn
 from common.world_model.encoder import Encoder
 from common.world_model.view import View
 from learner.storage.changes import refuse_fixed_changes
+from rollstream.play import play
 from tests.support.groups import task
 from tests.support.models import make_tiny_encoder
 from tests.support.world_model import config_of, scored_of, trainer_of, turn_of
@@ -151,3 +152,8 @@ def test_the_setting_brings_the_clip_and_the_kl_penalty_and_cannot_come_or_go_on
 def test_bad_settings_are_refused(tmp_path, overrides, message):
     with pytest.raises(InputError, match=message):
         settings(tmp_path, *overrides)
+
+
+def test_playing_a_folder_without_a_model_names_the_option(tmp_path):
+    with pytest.raises(InputError, match=r"There is no model in .* name its folder with --model"):
+        play(settings(tmp_path, ON), tmp_path, search=False, count=1)
