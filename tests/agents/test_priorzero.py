@@ -209,7 +209,7 @@ def test_the_search_overrules_the_prior_only_for_a_reward_within_reach():
             "algorithm.priorzero would have no effect",
         ),
         (["algorithm.name=jepo"], "cannot train on episodes"),
-        (["environment.use=null"], "name an environment in `use`, or functions in `tools`"),
+        (["environment.use=null"], "name an environment in `use`, functions in `tools`"),
         (["data.train.0.system_prompt=hello"], "move a source's system_prompt to data.system_prompt"),
     ],
 )
