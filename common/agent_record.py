@@ -33,6 +33,8 @@ class AgentRecord(_Record):
     """One for each turn."""
     has_reward: bool
     """Whether the agent gave a reward. The last turn then holds it."""
+    was_stopped: bool = False
+    """Whether it raised at a limit before it gave one, so that a reward of 0 stands in."""
     final_reply: str | None = None
     """What other rewards score, if not the last turn's reply."""
     received: int

@@ -158,6 +158,7 @@ def _fork(runner: _Runner | AgentRunner, fd_socket: socket.socket) -> int:
         channel.set_inheritable(False)
         if pid := os.fork():
             return pid
+        os.setpgid(0, 0)  # by its group, `_end` finds an orphan that was given other variables too
         os.environ[_OWNER.format(os.getppid(), os.getpid())] = "1"
         try:
             for method, arguments in requests_on(channel):

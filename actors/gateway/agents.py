@@ -46,6 +46,7 @@ class Agent:
         self, episode: RunningEpisode, process: EpisodeProcess, row: dict[str, Any], seed: int
     ) -> Ending:
         session = Session(episode.task, self.service, episode.album)
+        was_stopped = False
         try:
             async with self.gateway.admitting(session) as key:
                 reward, text = await _play(session, process, row, seed, key)
@@ -58,8 +59,8 @@ class Agent:
             # Few agents expect a limit. They must be trained all the same, or none would learn to stay
             # within the limits.
             session.limit = limit[0], f"{limit[1]}. Then: {str(error).splitlines()[-1]:.300}"
-            reward, text = session.posted or (0.0, {}), None
-        _record(episode, session, reward, text)
+            reward, text, was_stopped = session.posted or (0.0, {}), None, not session.posted
+        _record(episode, session, reward, text, was_stopped)
         if not session.replies:
             raise EpisodeFailed(session.last_refusal or _NO_REQUEST)
         episode.tokens = completion_of(session.replies, episode.album)
@@ -93,7 +94,9 @@ async def _play(
         await asyncio.gather(playing, stuck, return_exceptions=True)
 
 
-def _record(episode: RunningEpisode, session: Session, reward: Reward | None, text: str | None) -> None:
+def _record(
+    episode: RunningEpisode, session: Session, reward: Reward | None, text: str | None, stopped: bool = False
+) -> None:
     replies, requests = session.replies, []
     places = {reply: place for place, reply in enumerate(replies)}
     for place, reply in enumerate(replies):
@@ -115,6 +118,7 @@ def _record(episode: RunningEpisode, session: Session, reward: Reward | None, te
     episode.agent = AgentRecord(
         requests=requests,
         has_reward=reward is not None,
+        was_stopped=stopped,
         final_reply=text,
         received=session.requests,
         retried=session.retried,

@@ -142,6 +142,11 @@ class Prompts:
         stops = [place for stop in self._template.stops if (place := text.find(stop, start)) >= 0]
         if not stops or hash(text[:start]) != digest:
             return 0
+        # GLM's stop tokens are the next message's header, so the sampled one must not replace another.
+        if reply.closed and not text.startswith(
+            self._codec.raw([int(reply.tokens.token_ids[-1])]), min(stops)
+        ):
+            return 0
         written = self._marks.opening(text[max(start - _PROMPT_END, 0) : start]) + text[start : min(stops)]
         if written.strip() == reply.text.strip():
             return min(stops)

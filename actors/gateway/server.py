@@ -16,15 +16,17 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from .exchange import Refusal
+from .exchange import Answer, Refusal
 from .outcome import reward_of
 from .protocols.body import Body
 from .protocols.chat import ChatCompletions
 from .protocols.messages import Messages
 from .protocols.responses import Responses
-from .session import Session
+from .session import Exchange, Session
 
 MAX_BODY_BYTES = 16 * 2**20
+_KEEP_ALIVE_SECONDS = 1.0
+"""How often a stream gets a comment while its reply is sampled, so that its client does not time out."""
 _OPEN_FILES = 10_240
 """An episode takes two or more, and the usual soft limit is 1,024. macOS allows no more than this."""
 _WRONG_KEY = (
@@ -38,6 +40,18 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """Signals stay with the worker."""
         yield
+
+
+class _Request(Request):
+    """A request that may be answered with server-sent events."""
+
+    is_streaming = False
+
+    async def send_events(self, text: str, *, more: bool) -> None:
+        if not self.is_streaming:
+            self.is_streaming, headers = True, [(b"content-type", b"text/event-stream; charset=utf-8")]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
 
 class Gateway:
@@ -86,7 +100,7 @@ class Gateway:
             await session.close()
 
     async def _app(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, path = Request(scope, receive), scope["path"].removeprefix("/v1").rstrip("/")
+        request, path = _Request(scope, receive, send), scope["path"].removeprefix("/v1").rstrip("/")
         bearer = request.headers.get("authorization", "").partition(" ")[2]
         session = self._sessions.get(request.headers.get("x-api-key", "")) or self._sessions.get(bearer)
         try:
@@ -107,7 +121,8 @@ class Gateway:
             response = _json((Messages if is_anthropic else Body).error(refusal), refusal.status)
         except ClientDisconnect:
             return
-        await response(scope, receive, send)
+        if response:
+            await response(scope, receive, send)
 
 
 async def _body(request: Request) -> bytes:
@@ -119,30 +134,47 @@ async def _body(request: Request) -> bytes:
     return bytes(data)
 
 
-async def _reply(protocol: type[Body], request: Request, data: bytes, session: Session) -> Response:
+async def _reply(protocol: type[Body], request: _Request, data: bytes, session: Session) -> Response | None:
+    """None if the answer has gone out as a stream."""
     body = protocol.read(data)
+    session.note_model(body.model)
     digest = xxhash.xxh3_128_digest(protocol.__name__.encode() + data)
     is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"  # OpenAI's and Anthropic's clients
     with session.exchange(body.ask(session.memory), digest, is_retry) as exchange:
-        hung_up = asyncio.ensure_future(request.receive())
-        try:
-            waits: list[asyncio.Future[Any]] = [exchange.job, hung_up]
-            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-            if hung_up.done():
-                raise ClientDisconnect
-        finally:
-            hung_up.cancel()
-        if exchange.job.cancelled():
-            raise Refusal("the episode has ended", "episode_ended")
+        answer = await _wait(exchange, request, keep_alive=bool(body.stream))
         exchange.is_delivered = True
-        if isinstance(answer := exchange.job.result(), Refusal):
+    if isinstance(answer, Refusal):
+        if not request.is_streaming:
             raise answer
-        for reply in exchange.replies:
-            reply.is_read = True
+        session.count_refusal(answer)
+        await request.send_events(_event(protocol.error_event(answer)), more=False)
+        return None
+    for reply in exchange.replies:
+        reply.is_read = True
     whole = body.answer(answer, session.memory)
     if not body.stream:
         return _json(whole)
-    return Response("".join(map(_event, body.events(whole))), media_type="text/event-stream")
+    await request.send_events("".join(map(_event, body.events(whole))), more=False)
+    return None
+
+
+async def _wait(exchange: Exchange, request: _Request, *, keep_alive: bool) -> Answer | Refusal:
+    """Raises `ClientDisconnect`. Only an accepted request opens its stream, so errors keep their status."""
+    hung_up = asyncio.ensure_future(request.receive())
+    waits: list[asyncio.Future[Any]] = [exchange.job, hung_up]
+    try:
+        while True:
+            await asyncio.wait(waits, timeout=_KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if hung_up.done():
+                raise ClientDisconnect
+            if exchange.job.cancelled():
+                return Refusal("the episode has ended", "episode_ended")
+            if exchange.job.done():
+                return exchange.job.result()
+            if keep_alive and exchange.is_accepted:
+                await request.send_events(": sampling\n\n", more=True)
+    finally:
+        hung_up.cancel()
 
 
 async def _count_tokens(request: Request, data: bytes, session: Session) -> Response:
@@ -156,13 +188,13 @@ async def _models(request: Request, data: bytes, session: Session) -> Response:
 
 async def _reward(request: Request, data: bytes, session: Session) -> Response:
     try:
-        session.posted = reward_of(json.loads(data))
+        session.post_reward(reward_of(json.loads(data)))
     except (ValueError, RecursionError) as error:
         raise Refusal(f"the body must be a reward as JSON: {error}") from None
     return _json({})
 
 
-_ROUTES: dict[tuple[str, str], Callable[[Request, bytes, Session], Awaitable[Response]]] = {
+_ROUTES: dict[tuple[str, str], Callable[[_Request, bytes, Session], Awaitable[Response | None]]] = {
     ("POST", "/chat/completions"): partial(_reply, ChatCompletions),
     ("POST", "/responses"): partial(_reply, Responses),
     ("POST", "/messages"): partial(_reply, Messages),

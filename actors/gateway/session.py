@@ -18,6 +18,7 @@ from ..environments.album import Album
 from ..environments.running import Interrupted
 from .budget import Budget
 from .exchange import Answer, Ask, Refusal
+from .outcome import Reward
 from .prompts import Prompts, TooLong
 from .tree import Context, Reply
 
@@ -46,6 +47,8 @@ class Exchange:
     job: "asyncio.Task[Answer | Refusal]" = field(init=False)
     replies: list[Reply] = field(default_factory=list)
     clients: int = 0
+    is_accepted: bool = False
+    """Whether its prompt is encoded. Nearly every refusal has come by then."""
     is_delivered: bool = False
 
 
@@ -56,13 +59,14 @@ class Session:
         self.replies: list[Reply] = []
         """In the order in which they were finished."""
         self.memory: dict[str, Any] = {}
-        self.posted: Any = None
+        self.posted: Reward | None = None
         """The reward that the agent has posted, if it has."""
         self.requests = self.retried = self.refused = 0
         self.last_refusal = ""
         self.limit: tuple[Ending, str] | None = None
         """The limit that the agent has run into, unless it has found a way on."""
         self._exchanges: dict[bytes, list[Exchange]] = defaultdict(list)
+        self._model: str | None = None
         self._budget = Budget(task.max_new_tokens)
         self._turns = self._prompt_tokens = self._sampling = 0
         self._began = self._last_active = time.monotonic()
@@ -108,6 +112,18 @@ class Session:
         self.refused += 1
         self.last_refusal = str(refusal)
 
+    def note_model(self, name: str) -> None:
+        """A second name may be a judge's, and the model in training would then grade itself."""
+        self._model = self._model or name
+        if name != self._model:
+            self._service.overriding("model", f"{name}, which the model in training plays too")
+
+    def post_reward(self, reward: Reward) -> None:
+        """A model with a shell could post one too, so it never replaces what a function returns."""
+        if not self._settings.command:
+            raise Refusal("only an environment.command may post its reward; a function returns it")
+        self.posted = reward
+
     @contextlib.contextmanager
     def exchange(self, ask: Ask, digest: bytes, is_retry: bool) -> Iterator[Exchange]:
         """A retry joins the exchange that it repeats. Any other request is sampled, however like another.
@@ -148,7 +164,7 @@ class Session:
 
     async def _answer(self, ask: Ask, exchange: Exchange) -> Answer:
         context = await self._context(ask)
-        prompt = context.ids()
+        prompt, exchange.is_accepted = context.ids(), True
         self._report_overrides(ask)
         extends = await self._admit(ask, context, len(prompt))
         room = self._service.context_length - len(prompt)

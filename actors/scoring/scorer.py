@@ -19,7 +19,7 @@ from common.images.pictures import require_pillow
 from common.messages import Completion, Group, Prompt, RewardError, Scores, Task, Turn
 from common.segments import added_images
 
-from .agents import of_agent
+from .agents import of_agent, with_stopped_agents_last
 from .results import LARGEST, Result
 from .runners import BuiltInRunner, ChildProcessRunner, Runner
 from .sample import Sample
@@ -97,7 +97,8 @@ class Scorer:
             mode="train" if task.held_out is None else "eval",
         )
         samples = [self._sample(blank, task, completion) for completion in group.completions]
-        return await self._score(samples, names_of(task.prompt, task.held_out))
+        scores = await self._score(samples, names_of(task.prompt, task.held_out))
+        return with_stopped_agents_last(scores, group, self._config)
 
     async def score_texts(
         self,

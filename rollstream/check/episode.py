@@ -100,8 +100,9 @@ async def _engine(settings: Settings, info: ModelInfo, folder: Path) -> AsyncIte
 async def _rewards(settings: Settings, group: Group, paid: bool) -> dict[str, float | None]:
     config = settings.config
     if not paid and any(reward.is_paid for reward in config.rewards):
-        assert group.completions[0].episode
-        return {"environment": group.completions[0].episode.turns[-1].reward}
+        episode = group.completions[0].episode
+        assert episode and episode.agent
+        return {"environment": episode.turns[-1].reward if episode.agent.has_reward else None}
     scorer = Scorer(config, settings.files)
     await scorer.start()
     try:

@@ -9,11 +9,9 @@ import psutil
 import pytest
 
 import rollstream
-from actors.environments.pool import EpisodeFailed
-from actors.scoring.scorer import Scorer
 from common.config import build_config
 from common.errors import InputError
-from common.messages import Group, Prompt, Scored, decode, encode
+from common.messages import Prompt
 from learner.data.source import DataSource
 from learner.evaluation.scores import _pass_rates
 from learner.monitoring.episodes import episode_metrics
@@ -27,102 +25,6 @@ from tests.support.models import EOS
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
-
-PLAIN = """
-import json, os, subprocess, sys, threading, time, urllib.error, urllib.request
-from pathlib import Path
-
-def post(path, body, key=None):
-    headers = {"Authorization": f"Bearer {key or os.environ['OPENAI_API_KEY']}"}
-    request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + path, json.dumps(body).encode(), headers)
-    return json.load(urllib.request.urlopen(request))
-
-def ask(text="go", key=None):
-    body = {"messages": [{"role": "user", "content": text}]}
-    return post("/chat/completions", body, key)["choices"][0]["message"]["content"]
-
-def returns(value):
-    ask()
-    return value
-
-def tells(**row):
-    ask(json.dumps(row, sort_keys=True))
-
-def needs(level):
-    pass
-
-def faulty(fault):
-    if fault != "silent":
-        ask()
-    if fault == "hang":
-        Path("orphan").write_text(str(subprocess.Popen(["sleep", "600"], start_new_session=True).pid))
-        time.sleep(600)
-    if fault == "crash":
-        os._exit(3)
-    if fault == "raise":
-        raise KeyError("no such page")
-    if fault == "outgrow":
-        ask("x" * 3000)
-    while fault == "loop":
-        ask()
-    while fault in ("flood", "flood with bad requests"):
-        try:
-            ask("go" if fault == "flood" else 7)
-        except urllib.error.HTTPError:
-            pass
-    return 1
-
-def borrows():
-    ask()
-    if Path("key").exists():
-        ask(key=Path("key").read_text())
-    Path("key").write_text(os.environ["OPENAI_API_KEY"])
-    return 1
-
-if __name__ == "__main__":
-    row = json.load(sys.stdin)
-    print("thinking about", ask(row["prompt"]))
-    if "posted" in row:
-        post("/reward", row["posted"])
-    print(row["last"])
-    print("in trouble", file=sys.stderr)
-    sys.exit(row.get("status", 0))
-"""
-
-
-@pytest.fixture
-def play(tmp_path, long_model):
-    """Plays the rows side by side, or `in_turn`. Each gives its scored group, or the error that failed it."""
-    (tmp_path / "plain.py").write_text(PLAIN)
-
-    def run(environment, *rows, write=lambda prompt: "hello", rewards=(), in_turn=False, size=1, **sections):
-        async def group(table, scorer, row):
-            task = table.task(row, group_size=size)
-            try:
-                played = Group(task=task, completions=await table.episodes.play(Group(task=task)))
-            except EpisodeFailed as error:
-                return str(error)
-            return decode(encode(Scored(group=played, scores=await scorer.score(played))), Scored)
-
-        async def main():
-            async with episodes_of(
-                tmp_path, long_model, environment=environment, rewards=[*rewards], **sections
-            ) as table:
-                run.table, run.engine = table, Script(table.tokenizer, EOS, write)
-                table.use(run.engine)
-                scorer = Scorer(table.config, table.info.files())
-                await scorer.start()
-                try:
-                    if in_turn:
-                        return [await group(table, scorer, row) for row in rows]
-                    return await asyncio.gather(*(group(table, scorer, row) for row in rows))
-                finally:
-                    await scorer.close()
-
-        return asyncio.run(main())
-
-    run.model = long_model
-    return run
 
 
 def rewards(scored):
@@ -260,6 +162,22 @@ def test_a_fault_costs_its_own_episode_with_a_reason(play, tmp_path):
     assert (metrics["agent/refused_ratio"], metrics["agent/forked_ratio"]) == (2 / 6, 2 / 4)
 
 
+def test_running_into_a_limit_never_pays(play):
+    values = [{"slow": -2, "cost": 3}, {"slow": 1, "cost": 0}, "hello"]
+    parts = [
+        {"use": "environment", "parts": {"slow": 1, "cost": -1}, "name": "parts"},
+        {"use": "environment"},
+    ]
+    rows = [{"given": value, "answer": "hello"} for value in values]
+    environment = {"agent": "plain.py:spends", "max_turns": 1}
+    stopped = []
+    for scored in play(environment, *rows, size=2, rewards=[*parts, {"use": "exact_match"}]):
+        index = [each.episode.ending for each in scored.group.completions].index("turn_limit")
+        stopped.append([scored.scores.rewards[name][index] for name in ("parts/slow", "parts/cost")])
+    assert stopped == [[-2, 3], [0, 0], [None, None]]
+    assert scored.scores.rewards["environment"] == [None, None], "or pass@k would read it"
+
+
 def test_an_engines_error_is_not_the_agents_and_an_interrupt_hands_the_episode_back(play, tmp_path):
     with pytest.raises(ZeroDivisionError):
         play({"agent": "plain.py:returns"}, {"value": 1}, write=lambda prompt: 1 / 0)
@@ -288,6 +206,19 @@ def test_a_command_reads_its_row_and_prints_or_posts_its_reward(play):
     found = [(rewards(each)["environment"], rewards(each)["exact_match"]) for each in scored]
     assert found == [(0.5, 1), (1, 1), (None, 0), (None, 1), (0.25, 1)]
     assert failed == "in trouble\nthe command ended with exit status 4"
+
+
+def test_what_a_command_leaves_behind_ends_with_its_episode(play, tmp_path):
+    async def main():
+        async with episodes_of(
+            tmp_path, play.model, environment={"command": [sys.executable, "plain.py"]}
+        ) as table:
+            table.use(Script(table.tokenizer, EOS, lambda prompt: "hello"))
+            await table.play({"last": "1", "orphan": True})
+            orphan = int((tmp_path / "orphan").read_text())
+            await asyncio.to_thread(wait_for, lambda: not psutil.pid_exists(orphan), "it has ended")
+
+    asyncio.run(main())
 
 
 def test_an_agent_runs_in_a_virtual_environment_of_its_own(play, tmp_path, verifiers):

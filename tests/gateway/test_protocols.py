@@ -386,6 +386,7 @@ BAD = [
     ("messages", {"messages": GO, "tools": [{"type": "bash_1", "name": "bash"}]}, 400, "bash_1"),
     ("reward", b'"high"', 400, "not a finite number"),
     ("reward", b"NaN", 400, "not a finite number"),
+    ("reward", b"1", 400, "a function returns it"),
 ]
 
 

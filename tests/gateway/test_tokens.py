@@ -183,3 +183,18 @@ def test_another_form_of_call_is_read_by_the_response_template_and_refused_witho
     fields = {"tool_calls": {**field, "repeats": True}, "content": {"close": "</s>"}}
     tokenizer.response_template = {"start_anchor": "</s>", "fields": fields}
     assert asyncio.run(play()) == ([("add", '{"a": 1}')], True)
+
+
+@pytest.mark.parametrize(("stop", "extends"), [("<|user|>", True), ("<|observation|>", False)])
+def test_a_sampled_stop_token_never_stands_in_for_the_header_of_another_role(stop, extends):
+    tokenizer, stops = family_tokenizer("glm4moe")
+    written = tokenizer.encode(f"\n<think></think>\nhello{stop}", add_special_tokens=False)
+
+    async def play():
+        one = session_of(tokenizer, stops, lambda prompt: written)
+        await answer(one, Ask([GO, *await answer(one, Ask([GO])), Message("user", "and?")]))
+        return one
+
+    one = asyncio.run(play())
+    assert "hello<|user|>\nand?" in tokenizer.decode(one.engine.calls[1].prompt)
+    assert one.session.replies[1].extends == extends

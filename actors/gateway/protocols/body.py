@@ -101,6 +101,11 @@ class Body(Part):
         kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
         return {"error": {"message": str(refusal), "type": kind, "param": None, "code": refusal.code}}
 
+    @classmethod
+    def error_event(cls, refusal: Refusal) -> Json:
+        """The error, in a stream that has begun."""
+        return cls.error(refusal)
+
 
 class Function(Part):
     name: str

@@ -130,6 +130,13 @@ class Responses(Body):
         for number, (kind, rest) in enumerate(events):
             yield {"type": f"response.{kind}", "sequence_number": number, **rest}
 
+    @classmethod
+    def error_event(cls, refusal: Refusal) -> Json:
+        error = cls.error(
+            refusal
+        )  # the protocol has its fields at the top, and OpenAI's clients read `error`
+        return {**error["error"], **error, "type": "error", "sequence_number": 0}
+
 
 def _items(message: Message, suffix: str) -> Iterator[Json]:
     done = {"status": "completed"}
