@@ -24,6 +24,20 @@ def _shape(family, vocabulary, hidden, inner, layers, heads, shared, **more):
 
 SHAPES = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": _shape("llama", 49152, 576, 1536, 30, 9, 3),
+    "HuggingFaceTB/SmolVLM-256M-Instruct": (
+        "idefics3",
+        {
+            "text_config": {"model_type": "llama", **_shape("llama", 49280, 576, 1536, 30, 9, 3)[1]},
+            "vision_config": {
+                "hidden_size": 768,
+                "num_attention_heads": 12,
+                "image_size": 512,
+                "patch_size": 16,
+            },
+            "scale_factor": 4,
+            "pad_token_id": None,
+        },
+    ),
     "Qwen/Qwen2.5-1.5B-Instruct": _shape("qwen2", 151936, 1536, 8960, 28, 12, 2),
     "Qwen/Qwen3-0.6B": _shape("qwen3", 151936, 1024, 3072, 28, 16, 8, head_dim=128),
     "Qwen/Qwen3-1.7B": _shape("qwen3", 151936, 2048, 6144, 28, 16, 8, head_dim=128),
@@ -41,7 +55,7 @@ def real_config(name):
 
 def real_info(name):
     config = real_config(name)
-    return ModelInfo(None, config, [0], config.max_position_embeddings)
+    return ModelInfo(None, config, [0], config.get_text_config().max_position_embeddings)
 
 
 def write_nvidia_smi(folder, size, count=1):
