@@ -1,21 +1,23 @@
-"""TextWorld for a model that writes its commands, so that it knows as much as one that picks among them."""
+"""TextWorld for a model that writes its commands, with the same help as one that picks among them."""
+
+from difflib import get_close_matches
 
 from actors.environments.textworld_game import TextWorld
 
 
 class Listed(TextWorld):
-    """Each observation lists the valid commands.
+    """Each observation lists the valid commands, and a reply counts as the one that it resembles most.
 
-    Any other reply ends the episode. With no turn to spare it is lost, and its other steps would be wasted.
+    A small model almost never writes a command exactly, so it would otherwise earn nothing to learn from.
     """
 
     def reset(self, game: str) -> str:
         return self._with_commands(super().reset(game))
 
     def step(self, action: str) -> tuple[str, float, bool]:
-        before = self._commands
-        observation, reward, done = super().step(action)
-        return self._with_commands(observation), reward, done or self._commands == before
+        (command,) = get_close_matches(action.lower(), self.valid_actions(), n=1, cutoff=0)
+        observation, reward, done = super().step(command)
+        return self._with_commands(observation), reward, done
 
     def _with_commands(self, observation: str) -> str:
         return f"{observation}\nYou can: {', '.join(self.valid_actions())}"

@@ -49,9 +49,9 @@ METHODS = {  # Both take about 150 environment steps in a step.
     "grpo": {
         "environment": {
             "use": f"{Path(__file__).with_name('listed_commands.py')}:Listed",
-            "max_turn_tokens": 14,
+            "max_turn_tokens": 8,
         },
-        "sampling": {"group_size": 64, "max_new_tokens": 320},
+        "sampling": {"group_size": 24, "max_new_tokens": 320},
     },
 }
 PLAYERS = {
