@@ -71,7 +71,10 @@ def game_rows(folder: Path, count: int) -> list[dict[str, str]]:
         folder.mkdir(parents=True, exist_ok=True)
         make_games(folder, train=2 * count, test=0, lengths=(TURNS,))
     rows = [row | {"game": str(folder / row["game"])} for row in read_lines(folder / "train.jsonl")]
-    return list(itertools.islice((row for row in rows if not _has_shortcut(row["game"])), count))
+    chosen = list(itertools.islice((row for row in rows if not _has_shortcut(row["game"])), count))
+    if len(chosen) < count:
+        raise SystemExit(f"Only {len(chosen)} games in {folder} need three commands, and {count} are wanted.")
+    return chosen
 
 
 def _has_shortcut(file: str) -> bool:

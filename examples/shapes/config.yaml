@@ -1,6 +1,6 @@
 # Teach a small vision-language model to count shapes:
 #   python examples/shapes/make_data.py && rollstream run examples/shapes/config.yaml
-# For a CPU with 8 GB of RAM. It needs the `images` extra.
+# For a CPU with 8 GB of RAM, or a GPU of 16 GB. It needs the `images` extra.
 run:
   dir: ../../runs/shapes
 
