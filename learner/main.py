@@ -31,6 +31,7 @@ from learner.flow.lease import Lease
 from learner.flow.ledger import Configured
 from learner.flow.receiver import Receiver
 from learner.flow.state import State, Stopped
+from learner.flow.steps import Steps
 from learner.flow.submissions import Submissions
 from learner.loop import Loop
 from learner.monitoring.monitor import Monitor
@@ -57,6 +58,7 @@ from learner.teaching.check import check_teachers
 from learner.trainer import Trainer
 from learner.weights.probe import Prober
 from learner.weights.publisher import Publisher
+from learner.weights.schedule import PublishingSchedule
 
 log = structlog.get_logger()
 
@@ -189,22 +191,13 @@ class _Learner:
             self.publisher.alert,
             guard.alert,
         ]
-        evaluator = Evaluator(self.held_out, state, trainer, self.folder)
+        publishing = PublishingSchedule(state.ledger, trainer, self.publisher, prober)
+        evaluator = Evaluator(self.held_out, state, trainer, self.folder, publishing.before_evaluation)
         recorder = StepRecorder(
             state.ledger, self.folder, self.monitor, trainer, self.publisher, self.data, self.info.tokenizer
         )
-        self.loop = Loop(
-            state,
-            trainer,
-            self.publisher,
-            prober,
-            evaluator,
-            schedule,
-            recorder,
-            self.stalls,
-            guard,
-            self.data,
-        )
+        steps = Steps(state, trainer, self.data, recorder, self.stalls)
+        self.loop = Loop(state, trainer, steps, publishing, evaluator, schedule, recorder, self.stalls, guard)
 
     def run(self) -> Order | None:
         """Returns the order of a rewind, if one ends the loop."""

@@ -32,13 +32,16 @@ class Evaluator:
     """Only the main thread calls it."""
 
     def __init__(
-        self, prompts: dict[str, list[Prompt]], state: State, trainer: Trainer, folder: RunFolder
+        self,
+        prompts: dict[str, list[Prompt]],
+        state: State,
+        trainer: Trainer,
+        folder: RunFolder,
+        before_each: Callable[[], None] = lambda: None,
     ) -> None:
         config = self._config = state.ledger.config
         self._prompts, self._state = prompts, state
-        self._trainer, self._folder = trainer, folder
-        self.before_sampling: Callable[[], None] = lambda: None
-        """Called as each evaluation begins."""
+        self._trainer, self._folder, self._before_each = trainer, folder, before_each
         self._unreported: dict[str, float] = {}
         self._objective = next(filter(None, (REPORTING[part].objective for part in parts_of(config))), "")
         self._hash = evaluation_hash(config, prompts)
@@ -113,7 +116,7 @@ class Evaluator:
 
     def _begin(self) -> Evaluation:
         state = self._state
-        self.before_sampling()
+        self._before_each()
         with state.changed:
             state.evaluation = evaluation = Evaluation(self._config, self._prompts, state.ledger.version)
             if self._config.algorithm.needs.world_model:  # only a search shows what that has learned

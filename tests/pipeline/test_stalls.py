@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from tests.support.faults import parameters_of
 from tests.support.monitoring import undocumented, warnings_of
 from tests.support.repeatable import lockstep, seeded_sampling
-from tests.support.seams import before, skip
+from tests.support.seams import after, before, skip
 
 
 def spoiled_gradient(value, good_updates=0):
@@ -31,8 +31,8 @@ def as_an_earlier_release():
     """It does not notice ruined weights, and writes them into a checkpoint."""
     skip("stalls.check_new_weights")
 
-    @before("loop.publish")
-    def _(loop):
+    @after("loop.step")
+    def _(loop, *_):
         loop.checkpoints.write()
         os._exit(9)
 

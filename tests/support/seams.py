@@ -31,7 +31,6 @@ SEAMS = {
     # The learner
     "loop.run": "learner.loop:Loop.run",
     "loop.step": "learner.loop:Loop._step",
-    "loop.publish": "learner.loop:Loop._publish",
     "trainer.load": "learner.trainer:Trainer.__init__",
     "trainer.train": "learner.trainer:Trainer.train",
     "policy.micro_batches": "learner.policy.policy:Policy._run",
