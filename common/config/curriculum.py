@@ -36,6 +36,8 @@ def check_curriculum(config: "Config") -> None:
             "data.curriculum retires prompts whose rewards do not differ, but with these settings "
             f"{config.algorithm.name} learns from those as well"
         )
+    if all(source.supervised for source in config.data.train):
+        raise ValueError("data.curriculum chooses among sampled rows, and all of data.train is supervised")
     if any(source.supervised and source.weight is None for source in config.data.train):
         raise ValueError(
             "with data.curriculum, supervised examples would take the place of every retired prompt: "

@@ -1,4 +1,7 @@
-"""Draws prompts from the data for the dispatcher. Rows with images are read without the learner's lock."""
+"""Draws prompts from the data for the dispatcher.
+
+It lets go of the learner's lock where that is slow: to read images, or for a curriculum to pass over rows.
+"""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -35,18 +38,18 @@ class Supply:
         return self._drawn[0][1] if self._drawn else self._data.position
 
     def draw(self, count: int) -> None:
-        """Have up to `count` prompts ready to take. With images, the ledger may change meanwhile."""
+        """Have up to `count` prompts ready to take. The ledger may change meanwhile."""
         if count < 1 or self._drawn or self._exhausted:
             return
         lock, ledger = self._state.changed, self._state.ledger
-        if not ledger.config.images.wanted:
+        if not (ledger.config.images.wanted or ledger.config.data.curriculum):
             self._read(self._chooser.prompts(ledger.pools, ledger.version), count)
             return
         queues = {part: dict(queue) for part, queue in ledger.pools.queues.items()}  # a step changes them
         prompts = self._chooser.prompts(ledger.pools.model_copy(update={"queues": queues}), ledger.version)
         lock.release()
         try:
-            self._read(prompts, min(count, _WITH_IMAGES))
+            self._read(prompts, min(count, _WITH_IMAGES) if ledger.config.images.wanted else count)
         finally:
             lock.acquire()
 

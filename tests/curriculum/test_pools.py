@@ -1,6 +1,7 @@
 """Which rows are drawn, and what the pools make of their groups."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from statistics import fmean
 
@@ -15,6 +16,8 @@ from learner.curriculum.pools import Mark, Move, PoolChange, Pools
 from learner.curriculum.review import verdict
 from learner.data import training
 from learner.flow.ledger import Arrived, Filtered, Ledger
+from learner.flow.state import State
+from learner.flow.supply import Supply
 from learner.rewind.collapse import Trend
 from tests.support.curriculum import INFO, ScriptedRun, rows_with, scored_with
 from tests.support.data_files import data_config, write_rows
@@ -86,6 +89,24 @@ def test_with_every_row_retired_the_run_goes_on_and_finds_those_that_come_within
     assert (sizes(run), run.ledger.trained) == ([0, 0, 0, 24], 160)
     run.chance = lambda prompt: 0.5 * (prompt.draw.row < 6)
     assert sizes(run.run(12)) == [0, 6, 0, 18]
+
+
+def test_a_step_can_end_while_retired_rows_are_passed_over(tmp_path):
+    run = start(tmp_path, MOSTLY_DEAD * 20, ENDLESS).run(20)
+    state, batch = State(run.ledger, journal=None), run.ledger.next_batch(more_prompts=False)
+    supply = Supply(state, run.data)
+
+    def step():
+        assert state.changed.acquire(blocking=False)
+        if batch:
+            run.step(batch)
+            batch.clear()
+        state.changed.release()
+
+    with ThreadPoolExecutor(1) as main_thread, state.changed:
+        run.data.before_row = lambda: main_thread.submit(step).result()
+        supply.draw(64)
+    assert (len(supply.take(64)), run.ledger.version) == (64, 21)
 
 
 def test_an_active_row_is_retired_by_its_second_group_in_a_row_without_signal(tmp_path):
@@ -288,6 +309,7 @@ def test_a_submitted_prompt_and_an_unscored_group_move_no_row(tmp_path):
         (["data.curriculum.max_repeats=0"], "would have no effect, as one epoch"),
         (["data.curriculum={max_repeats: 0, signal_target: 0.5}"], "signal_target would have no effect"),
         (["data.train=[{path: a.jsonl}, {path: b.jsonl, supervised: true}]"], "give each source"),
+        (["data.train=[{path: a.jsonl, supervised: true, weight: 1}]", "data.submitted=true"], "all of data"),
         (["data.curriculum.retry_easy=0"], "retry_easy"),
     ],
 )
