@@ -26,8 +26,8 @@ log = structlog.get_logger()
 
 _GROUPS_AT_ONCE = {"vllm": 16, "transformers": 2}
 """Enough to keep the engine busy, and few enough to leave work for another teacher."""
-_TOKENS_PER_CALL = 1024
-"""The transformers engine holds the logits of a whole call."""
+_TOKENS_PER_CALL, _WITH_PROMPT = 1024, 4096
+"""Segments share a call up to these lengths, because transformers then makes a square mask of it."""
 _MAX_FAILURES = 4
 
 
@@ -87,7 +87,7 @@ async def with_teacher_logps(engine: Engine, group: Group) -> Group:
         *(
             score(np.frombuffer(key, np.int32), call)
             for key, same in by_prompt.items()
-            for call in _calls(same)
+            for call in _calls(same, min(_TOKENS_PER_CALL, _WITH_PROMPT - len(np.frombuffer(key, np.int32))))
         )
     )
 
@@ -105,10 +105,10 @@ def _until_last_trained(segment: Segment) -> TokenIds:
     return segment.token_ids[: np.flatnonzero(segment.arrays["loss_mask"])[-1] + 1]
 
 
-def _calls(segments: list[Segment]) -> Iterator[list[Segment]]:
+def _calls(segments: list[Segment], room: int) -> Iterator[list[Segment]]:
     call: list[Segment] = []
     for segment in segments:
-        if call and sum(len(each.token_ids) for each in [*call, segment]) > _TOKENS_PER_CALL:
+        if call and sum(len(each.token_ids) for each in [*call, segment]) > room:
             yield call
             call = []
         call.append(segment)

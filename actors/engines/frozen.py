@@ -27,7 +27,7 @@ log = structlog.get_logger()
 _FILES = ("*.json", "*.py", "*.txt", "*.model", "*.tiktoken", "model*.safetensors")
 _VLLM = {
     "enforce_eager": True,  # CUDA graphs speed up only the decoding, and a teacher does none
-    "max_num_batched_tokens": 1024,  # each token of a batch has logits, which vLLM leaves no memory for
+    "max_num_batched_tokens": 1024,  # each token of a batch has logits
 }
 
 

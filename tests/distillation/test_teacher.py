@@ -9,6 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from actors.engines.frozen import open_teachers
+from actors.engines.transformers import scoring
+from actors.engines.transformers.plain_decoder import PlainDecoder
+from actors.engines.transformers.slot_decoder import SlotDecoder
 from actors.teacher import with_teacher_logps
 from common.config import build_config
 from common.errors import InputError
@@ -58,6 +61,27 @@ def test_each_segment_is_graded_in_its_own_context(tmp_path, tiny_model):
         ids = torch.tensor([*prompt, *segment.token_ids]).long()
         logps = model(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])[len(prompt) - 1 :, 0]
         assert segment.arrays[TEACHER_LOGPS][mask] == pytest.approx(logps[mask].tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("path", ["fast", "plain"])
+@torch.no_grad()
+def test_long_endings_take_one_pass_and_the_logits_of_a_few_tokens_at_a_time(tmp_path, monkeypatch, path):
+    monkeypatch.setattr(scoring, "LOGIT_ROWS", 16)
+    capped = make_tiny_model(tmp_path, "gemma3_text", initializer_range=0.2, final_logit_softcapping=2.0)
+    model, random = AutoModelForCausalLM.from_pretrained(capped), np.random.default_rng(0)
+    prompt, *endings = (random.integers(2, 250, count).tolist() for count in (20, 50, 33))
+    endings.append(endings[0][:20])
+    expected = [
+        model(torch.tensor([prompt + ending])).logits[0].log_softmax(-1)[range(19, 19 + len(ending)), ending]
+        for ending in endings
+    ]
+    decoder = SlotDecoder(model, 500) if path == "fast" else PlainDecoder(model, cached=True)
+    passes, logit_rows = [], []
+    model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
+    model.get_output_embeddings().register_forward_hook(lambda *call: logit_rows.append(call[-1].shape[1]))
+    for found, right in zip(decoder.score(prompt, endings), expected, strict=True):
+        assert found == pytest.approx(right.tolist(), abs=1e-4)
+    assert (len(passes), max(logit_rows)) == (1 if path == "fast" else 3, 16)
 
 
 def test_a_teacher_whose_own_host_has_other_files_ends_with_the_reason(

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,17 @@ def test_a_shared_gpu_limits_vllms_memory(tiny_model, monkeypatch):
     monkeypatch.setenv("ROLLSTREAM_GPU_SHARE", "30%")
     with pytest.raises(InputError, match="ROLLSTREAM_GPU_SHARE"):
         arguments(tiny_model)
+
+
+def test_a_teacher_leaves_room_for_the_logits_of_every_token_in_a_batch(qwen3_8b):
+    start = engine_start(qwen3_8b, dtype="bfloat16", vllm={"max_num_batched_tokens": 1024})
+    generator, teacher = (
+        engine_arguments(replace(start, frozen=frozen), qwen3_8b / WEIGHTS_FILE, H100)[
+            "kv_cache_memory_bytes"
+        ]
+        for frozen in (False, True)
+    )
+    assert GIB < generator - teacher < 2 * GIB
 
 
 def test_the_cache_gets_what_the_weights_and_a_step_leave_of_the_share(qwen3_8b, monkeypatch):

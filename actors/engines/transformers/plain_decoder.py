@@ -13,6 +13,8 @@ from torch import Tensor
 
 from common.images.inputs import ImageInputs, ImageTable
 
+from .scoring import log_probs
+
 
 @dataclass(eq=False)
 class _SubBatch:
@@ -67,17 +69,22 @@ class PlainDecoder:
     def score(
         self, prompt: list[int], endings: list[list[int]], table: ImageTable | None = None
     ) -> list[list[float]]:
-        scores = []
-        for ending in endings:
-            token_ids = self._tensor([prompt + ending[:-1]])
-            options = self._accepted(logits_to_keep=len(ending))
-            images = table.inputs(token_ids) if table else None
-            logits = self._call(token_ids, images, use_cache=False, **options).logits[0, -len(ending) :]
-            scores.append(logits.float().log_softmax(-1).gather(1, self._tensor(ending)[:, None])[:, 0])
-        return [each.tolist() for each in scores]
+        return [self._score(prompt, ending, table) for ending in endings]
 
     def move(self, source: int, target: int, length: int) -> None:
         self._slots[target] = self._slots[source]
+
+    def _score(self, prompt: list[int], ending: list[int], table: ImageTable | None) -> list[float]:
+        token_ids = self._tensor([prompt + ending[:-1]])
+        images = table.inputs(token_ids) if table else None
+
+        def logits_at(places: Tensor) -> Tensor:
+            options = self._accepted(logits_to_keep=places)
+            logits: Tensor = self._call(token_ids, images, use_cache=False, **options).logits[0]
+            return logits if options else logits[places]
+
+        places = self._tensor(range(len(prompt) - 1, token_ids.shape[1]))
+        return log_probs(self._model, logits_at, places, self._tensor(ending)).tolist()
 
     def _forward(self, batch: _SubBatch, new_tokens: int) -> Tensor:
         """The logits after each row's last token."""

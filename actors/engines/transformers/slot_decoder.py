@@ -17,6 +17,7 @@ from common.images.inputs import ImageInputs, ImageTable
 from common.models.layers import attention_windows
 
 from .prefix_tree import PrefixTree
+from .scoring import log_probs
 
 _ATTENTION = "rollstream_grouped"
 _PACKED_TOKENS = 512  # sequences share a pass up to this length; beyond it, the square mask costs too much
@@ -124,17 +125,15 @@ class SlotDecoder:
         for ending in endings:
             tree.add(prompt + ending[:-1])
         token_ids, at = self._tensor(tree.token_ids), self._tensor(tree.positions)
-        keep = len(token_ids) - last
         images = table.inputs(token_ids[None], tree.paths) if table else None
         masks = self._tree_masks(tree, images) if images or len(endings) > 1 else None
-        logits = self._forward(token_ids[None], at[None], masks, keep, images, cached=False)[0]
-        # In parts, because a float32 copy of a long completion's logits may not fit.
-        totals = torch.cat([part.float().logsumexp(-1) for part in logits.split(_PACKED_TOKENS)])
-        rows = (self._tensor(path[last:]) - last for path in tree.paths)
-        return [
-            (logits[own, self._tensor(ending)].float() - totals[own]).tolist()
-            for own, ending in zip(rows, endings, strict=True)
-        ]
+        found = log_probs(
+            self._model,
+            lambda kept: self._forward(token_ids[None], at[None], masks, kept, images, cached=False)[0],
+            self._tensor([place for path in tree.paths for place in path[last:]]),
+            self._tensor([token for ending in endings for token in ending]),
+        )
+        return [each.tolist() for each in found.split(list(map(len, endings)))]
 
     def move(self, source: int, target: int, length: int) -> None:
         """Put a slot's sequence, which has this length, in another slot."""

@@ -43,10 +43,11 @@ def gpu_cache_bytes(start: EngineStart, card_bytes: int, capacity: int, batched_
     for name, shape in (pair for file in files for pair in tensor_shapes(file).items()):
         parts[re.sub(r"(\.\d+)\..*", r"\1", name)] += math.prod(shape)
     offloaded = options.get("cpu_offload_gb", 0) * 2**30
+    logit_rows = max(capacity, batched_tokens) if start.frozen else capacity  # a teacher scores every token
     others = (
         max(parts.total() * width / cards - offloaded, 0)
         + max(parts.values()) * width / split  # a swap builds each part anew beside the old one
-        + working_bytes(config.get_text_config(), width, capacity, batched_tokens)
+        + working_bytes(config.get_text_config(), width, logit_rows, batched_tokens)
     )
     context = start.settings.context_length
     if start.settings.config.images.wanted:  # vLLM encodes as many tokens of images at once as it batches
