@@ -30,7 +30,7 @@ _CHARACTERS_PER_TOKEN = 128  # far above any real text, so that a huge row is no
 _ROLES = {"human": "user", "prompter": "user"} | dict.fromkeys(
     ("gpt", "chatgpt", "model", "bot", "chatbot", "ai", "bard", "bing"), "assistant"
 )
-_ASKING_ROLES = {"user", "system", "developer", "tool", "function", "ipython", "observation", "environment"}
+ASKING_ROLES = {"user", "system", "developer", "tool", "function", "ipython", "observation", "environment"}
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _OPENED = re.compile(r"(<(think|thinking|thought|reasoning|answer)>|\[THINK\]|\\boxed\{)\Z")
 _TURN_MARK = re.compile(
@@ -309,9 +309,10 @@ def _parse_chat(text: str) -> Any:
 
 
 def read_messages(value: Any, parts: list[Any] | None = None) -> Messages:
-    """All turns of a conversation, from a list, one message, or either as text."""
+    """All turns of a conversation with their weights, from a list, one message, or either as text."""
     value = _parse_chat(value) if isinstance(value, str) else value
-    return [_message(turn, parts) for turn in (value if isinstance(value, list) else [value])]
+    turns = value if isinstance(value, list) else [value]
+    return [_message(turn, parts) | {"weight": turn.get("weight")} for turn in turns]
 
 
 def _conversation(turns: list[Any], continued: bool | None, parts: list[Any] | None) -> tuple[Messages, Any]:
@@ -328,7 +329,7 @@ def _conversation(turns: list[Any], continued: bool | None, parts: list[Any] | N
         final_turn = final_turn or turn.get("tool_calls") or turn["content"]
     if not any(message["content"].strip() for message in messages):
         raise Unusable("no_prompt", "the messages hold nothing to answer")
-    if (role := messages[-1]["role"]) not in _ASKING_ROLES:
+    if (role := messages[-1]["role"]) not in ASKING_ROLES:
         raise Unusable("bad_messages", f"the last turn is by {role!r:.40}, and might be the reply itself")
     return [*messages, *begun], final_turn
 

@@ -5,6 +5,7 @@ import copy
 import re
 from collections.abc import Callable
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -16,7 +17,7 @@ from common.config.data import Layout
 from common.messages import Prompt
 from common.segments import Segment, TokenIds
 from learner.data.columns import Columns, as_text, find_key, get, parse_nested
-from learner.data.prompts import Messages, PromptMaker, Unusable, read_messages
+from learner.data.prompts import ASKING_ROLES, Messages, PromptMaker, Unusable, read_messages
 from learner.data.tables import DatasetRow
 from learner.policy.model_info import ModelInfo
 
@@ -65,6 +66,7 @@ class ExampleMaker(PromptMaker):
         prompt = self._asking.make(row, origin, columns, folder)
         try:
             chat = self._conversation(row, columns, origin)
+            self._check_roles(chat.messages)
             self._check_text(chat.messages)
             example = (
                 self._as_is(chat, prompt)
@@ -95,7 +97,8 @@ class ExampleMaker(PromptMaker):
             messages, first = [*messages, *_reply(get(row, column))], len(messages)
         else:
             whole = [] if isinstance(content, str) else read_messages(get(row, columns.prompt), [])
-            messages, first = [*messages, *whole[len(messages) :]], 0
+            turns = zip_longest(whole, messages, fillvalue=dict[str, Any]())
+            messages, first = [turn | of_prompt for turn, of_prompt in turns], 0
         if self.layout.system_prompt and messages[0]["role"] not in ("system", "developer"):
             messages, first = [{"role": "system", "content": self.layout.system_prompt}, *messages], first + 1
         asked = next((i for i, each in enumerate(messages) if each["role"] not in _NO_QUESTION), 0)
@@ -106,6 +109,16 @@ class ExampleMaker(PromptMaker):
                 "no_reference", "it has no assistant turn and no reference; see data.reference_column"
             )
         return _Chat(messages, trained, self._tools(row, origin), is_raw, is_plain)
+
+    def _check_roles(self, messages: Messages) -> None:
+        """A turn by an unknown role may be a reply, which would go untrained without a word."""
+        for role in sorted({each["role"] for each in messages} - {"assistant", *ASKING_ROLES}):
+            if not re.search(f"['\"]{re.escape(role)}['\"]", str(self._tokenizer.chat_template)):
+                raise Unusable(
+                    "bad_messages",
+                    f"a turn is by {role!r:.40}, a role that the chat template does not know; "
+                    "replies and their tool_calls belong to 'assistant'",
+                )
 
     def _check_text(self, messages: Messages) -> None:
         if len(text := as_text(messages)) > self._longest * _CHARACTERS_PER_TOKEN:
@@ -183,8 +196,11 @@ def _tidied(messages: Messages, use: Callable[[Messages], T]) -> T:
 
 def _is_trained(message: dict[str, Any]) -> bool:
     """OpenAI's fine-tuning format leaves a turn out with `weight: 0`."""
-    has_text = bool(message["content"].strip() or message.get("tool_calls"))
-    return message["role"] == "assistant" and has_text and message.get("weight", 1) != 0
+    if message["role"] != "assistant" or not (message["content"].strip() or message.get("tool_calls")):
+        return False
+    if (weight := message.get("weight")) not in (None, 0, 1, "0", "1"):
+        raise Unusable("bad_messages", f"a turn's weight must be 0 or 1, but is {weight!r:.40}")
+    return weight not in (0, "0")
 
 
 def _reply(value: Any) -> Messages:

@@ -27,6 +27,12 @@ LAYOUTS = {
         ONE,
     ),
     "a turn of weight 0": ({"messages": [CHAT[0], CHAT[1] | {"weight": 0}, *CHAT[2:]]}, {}, LAST),
+    "that weight as text": ({"messages": [CHAT[0], CHAT[1] | {"weight": "0"}, *CHAT[2:]]}, {}, LAST),
+    "ShareGPT with weights": (
+        {"conversations": [{"from": m["role"], "value": m["content"], "weight": m is CHAT[3]} for m in CHAT]},
+        {},
+        LAST,
+    ),
     "a greeting": ({"messages": [assistant("hi"), *CHAT[:2]]}, {}, "<s>a:hi</s>u:q</s>a:«x</s>»"),
     "messages and a completion": ({"prompt": CHAT[:3], "completion": CHAT[3:]}, {}, LAST),
     "a completion of several turns": ({"prompt": CHAT[:1], "completion": CHAT[1:]}, {}, BOTH),
@@ -61,6 +67,8 @@ def test_each_layout_trains_the_assistants_tokens_and_its_end_token(tmp_path, la
         ({"messages": [user("q"), assistant(" ")]}, "no_reference", "no assistant turn"),
         ({"messages": [user("q"), assistant("x" * 9000)]}, "too_long", "plus sampling.max_new_tokens"),
         ({"messages": [user("q"), assistant("x" * 2_000_000)]}, "too_long", "characters"),
+        ({"messages": [user("q"), assistant("x", weight=0.5)]}, "bad_messages", "weight must be 0 or 1"),
+        ({"messages": [CHAT[0], {"from": "function_call", "value": "f"}, *CHAT[2:]]}, "bad_messages", "role"),
         ({"messages": [user("q"), assistant("\ud83d")]}, "bad_text", "surrogate"),
         (
             {"messages": [user("q"), assistant("", tool_calls=[{"name": "add"}])]},
