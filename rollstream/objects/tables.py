@@ -8,14 +8,18 @@ from datetime import date, time
 from decimal import Decimal
 from functools import partial
 from pathlib import PurePath
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import msgspec
 
-from common.images.marks import is_picture
-from common.images.sources import as_data_url, is_image_file
+from rollstream.own_common import import_common
 
 from .saved import DIGEST_BYTES, Saved, Unsavable
+
+if TYPE_CHECKING:
+    from common.images import marks, sources
+else:
+    marks, sources = map(import_common, ("images.marks", "images.sources"))
 
 _BATCH_ROWS = 1000
 _KINDS = "give a datasets.Dataset, a pandas, Polars or Arrow table, a list of dicts, or a path"
@@ -106,8 +110,8 @@ def _plain(value: Any) -> Any:
     """As the same value in a table would be read."""
     if is_a(value, "pandas.api.typing", "NAType") or is_a(value, "pandas.api.typing", "NaTType"):
         return None
-    if is_picture(value) or is_image_file(value):
-        return as_data_url(value)
+    if marks.is_picture(value) or sources.is_image_file(value):
+        return sources.as_data_url(value)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, date | time):

@@ -102,7 +102,8 @@ def test_coming_from_verl(reader):
 def test_evaluation(reader):
     reader.enter_new_project()
     reader.follow("evaluation.md", "evaluation.max_prompts=8", "sampling.max_new_tokens=2")
-    scores = json.loads(reader.processes[-1].stdout)
+    assert len((reader.folder / "rates.jsonl").read_text().splitlines()) == 8 + 50
+    scores = json.loads(reader.processes[-2].stdout)
     assert (scores["greedy"]["prompts"], scores["sampled"]["prompts"]) == (8, 50)
     assert {"pass@1", "pass@2", "pass@4/high"} < set(scores["sampled"])
     assert undocumented([f"eval/greedy/{name}" for name in scores["greedy"]], "Metrics") == []
