@@ -11,6 +11,7 @@ import subprocess
 from pathlib import Path
 from statistics import fmean
 
+import matplotlib
 import yaml
 
 from actors.environments.textworld_game import TextWorld
@@ -140,13 +141,15 @@ def report(results: Path, seeds: int, picture: Path) -> None:
             ]
             means = [fmean(game) for game in zip(*gaps, strict=True)]
             print(f"Together less {name}: {_with_interval(gaps[-1])} last, {_with_interval(means)} overall")
+    matplotlib.rcParams["legend.loc"] = "upper left"
     with figure(picture, "TextWorld, quests of three commands") as (panel,):
         for name, curve in curves.items():
             spent, returns = zip(*curve.values(), strict=True)
             (line,) = panel.plot(spent, list(map(fmean, returns)), marker=".", label=name)
             lows, highs = zip(*map(bootstrap_interval, returns), strict=True)
             panel.fill_between(spent, lows, highs, color=line.get_color(), alpha=0.12, linewidth=0)
-        panel.set(xlabel="environment steps", ylabel="return", ylim=(-0.03, 1.03))
+        panel.set(xlabel="environment steps", ylabel="return", ylim=(-0.03, 1.45))  # room for the legend
+        panel.set_yticks([0, 0.25, 0.5, 0.75, 1])
 
 
 def main() -> None:
