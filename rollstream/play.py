@@ -7,7 +7,6 @@ from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean
 
-import torch
 from safetensors import SafetensorError
 
 from actors.engines import start_engine
@@ -17,14 +16,13 @@ from actors.environments.pool import EpisodeFailed
 from common.config import Config
 from common.errors import InputError, RunError, first_line
 from common.logs import printable
-from common.messages import Episode, Group, Prompt, Settings, Task
+from common.messages import Episode, Group, Prompt, Task
 from common.weights.format import model_file
 from common.world_model import ENCODER, NETWORK
 from learner.data.held_out import read_held_out
-from learner.data.prompts import prompt_limit
 from learner.data.training import TrainingData
-from learner.policy.loading import choose_dtype
 from learner.policy.model_info import ModelInfo, load_model_info
+from rollstream.local_settings import local_settings
 
 
 def play(config: Config, model: Path | None, search: bool, count: int) -> None:
@@ -47,13 +45,7 @@ async def episodes_played(
     config = _with_saved_model(config, folder, search)
     info = load_model_info(config.model)
     prompts = _prompts(config, info, count)
-    settings = Settings(
-        config=config,
-        dtype=choose_dtype(config.model, torch.device("cuda" if torch.cuda.is_available() else "cpu")),
-        context_length=prompt_limit(config, info) + config.longest_completion,
-        stop_ids=info.stop_ids,
-        files=info.files(),
-    )
+    settings = local_settings(config, info)
     async with open_episodes(settings, folder) as episodes:
         assert episodes
         try:

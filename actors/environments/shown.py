@@ -16,8 +16,7 @@ def has_pictures(value: Any) -> bool:
 
 def is_shown(value: Any) -> bool:
     """Whether it is an image, or a list of texts and images."""
-    parts = _parts(value)
-    return any(map(_is_image, parts)) and all(_is_image(part) or _text(part) is not None for part in parts)
+    return any(map(_is_image, _parts(value))) and is_content(value)
 
 
 def as_text(value: Any, longest: int) -> str:

@@ -40,12 +40,7 @@ class CheckedEnvironment:
         self.instance = environment
 
     def reset(self, row: dict[str, Any]) -> Observation:
-        named, required, takes_any = keywords_of(self.instance.reset)
-        if missing := [name for name in required if name not in row]:
-            raise BadCall(f"reset needs '{missing[0]}', and the row has only {', '.join(row)}")
-        if not takes_any:
-            row = {name: value for name, value in row.items() if name in named}
-        first = _awaited(self.instance.reset(**row))
+        first = _awaited(self.instance.reset(**arguments_for(self.instance.reset, row, "reset")))
         is_chat = isinstance(first, list | tuple) and not is_shown(first)
         return _messages(first) if is_chat else _observation(first, "reset")
 
@@ -78,6 +73,14 @@ class CheckedEnvironment:
     def close(self) -> None:
         if hasattr(self.instance, "close"):
             _awaited(self.instance.close())
+
+
+def arguments_for(function: Callable[..., Any], row: dict[str, Any], label: str) -> dict[str, Any]:
+    """The columns that the function's signature names. `label` names it in an error."""
+    named, required, takes_any = keywords_of(function)
+    if missing := [name for name in required if name not in row]:
+        raise BadCall(f"{label} needs '{missing[0]}', and the row has only {', '.join(row)}")
+    return row if takes_any else {name: value for name, value in row.items() if name in named}
 
 
 def _observation(value: Any, method: str) -> str:

@@ -18,8 +18,9 @@ from typing import Any
 
 from common import verifiers_env
 from common.errors import InputError
-from common.user_code import find_function, import_code, keywords_of
+from common.user_code import find_function, import_code
 
+from ..environments.wrappers import arguments_for
 from ..user_code.faults import BadCall, shorten
 from .command import as_function
 from .outcome import Reward, reward_of
@@ -56,7 +57,8 @@ class AgentRunner:
             forget(self._stale)
             self._function = self._load()
         self._seeding(seed)
-        result = self._function(**_arguments(self._function, {"seed": seed, **row, **self._args}))
+        offered = {"seed": seed, **row, **self._args}
+        result = self._function(**arguments_for(self._function, offered, "the agent"))
         if inspect.isawaitable(result):
             result = asyncio.run(_awaited(result))
         if result is None or isinstance(result, str):
@@ -100,13 +102,6 @@ class AgentRunner:
 
 async def _awaited(result: Any) -> Any:
     return await result
-
-
-def _arguments(function: Callable[..., Any], row: dict[str, Any]) -> dict[str, Any]:
-    named, required, takes_any = keywords_of(function)
-    if missing := [name for name in required if name not in row]:
-        raise BadCall(f"the agent needs '{missing[0]}', and the row has only {', '.join(row)}")
-    return row if takes_any else {name: value for name, value in row.items() if name in named}
 
 
 def _point_clients_at(url: str) -> None:

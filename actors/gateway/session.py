@@ -83,9 +83,7 @@ class Session:
                     f"it neither sent a request nor returned for {patience:g} s (environment.call_timeout_s)"
                 )
             if not self._sampling and now >= self._began + timeout + patience:
-                self._limit(
-                    "time_limit", f"the episode's {timeout:g} s are over (environment.episode_timeout_s)"
-                )
+                self._out_of_time()
                 return "it did not return"
             await asyncio.wait([self._ended], timeout=silent_until - now)
         return self._ended.result()
@@ -197,10 +195,7 @@ class Session:
         """Count the request against the episode's limits. Returns whether it extends its parent's segment."""
         settings, parent = self._settings, context.parent
         if time.monotonic() - self._began > settings.episode_timeout_s:
-            problem = (
-                f"the episode's {settings.episode_timeout_s:g} s are over (environment.episode_timeout_s)"
-            )
-            raise self._limit("time_limit", problem)
+            raise self._out_of_time()
         if self._turns + ask.n > settings.max_turns:
             problem = f"an episode may have {settings.max_turns} replies (environment.max_turns)"
             raise self._limit("turn_limit", problem)
@@ -258,6 +253,12 @@ class Session:
             f"plus sampling.max_new_tokens), and the request needs {size}"
         )
         return self._limit("token_limit", problem, "context_length_exceeded")
+
+    def _out_of_time(self) -> Refusal:
+        seconds = self._settings.episode_timeout_s
+        return self._limit(
+            "time_limit", f"the episode's {seconds:g} s are over (environment.episode_timeout_s)"
+        )
 
     def _out_of_tokens(self) -> Refusal:
         problem = (

@@ -25,10 +25,10 @@ from common.models.checkpoint_names import base_names, in_checkpoint_layout
 from common.models.merging import merge
 from common.sampling import training_options
 from common.weights.format import WEIGHTS_FILE
-from learner.data.prompts import prompt_limit
 from learner.monitoring.episodes import episode_record
-from learner.policy.loading import add_adapter, choose_dtype, load_model, skeleton
+from learner.policy.loading import add_adapter, load_model, skeleton
 from learner.policy.model_info import ModelInfo
+from rollstream.local_settings import local_settings
 
 _SHOWN_CHARACTERS = 1500
 NOT_PLAYED = (
@@ -41,13 +41,7 @@ async def play_one(config: Config, info: ModelInfo, prompt: Prompt, paid: bool) 
 
     Raises `InputError` if the agent or a reward fails.
     """
-    settings = Settings(
-        config=config,
-        dtype=choose_dtype(config.model, torch.device("cuda" if torch.cuda.is_available() else "cpu")),
-        context_length=prompt_limit(config, info) + config.longest_completion,
-        stop_ids=info.stop_ids,
-        files=info.files(),
-    )
+    settings = local_settings(config, info)
     sampling = config.sampling.model_dump() | {"group_size": 1, "options": training_options(config)}
     task = Task(id="1", prompt=prompt, version=0, **sampling)
     with model_folder(settings.files) as folder:

@@ -20,7 +20,7 @@ from actors.weights.scratch import model_folder
 from common.config import Config
 from common.errors import InputError
 from common.logs import printable
-from common.messages import Prompt, Settings, Task
+from common.messages import Prompt, Task
 from learner.algorithms import REPORTING, make_algorithm, parts_of
 from learner.data.columns import as_text
 from learner.data.held_out import read_held_out
@@ -43,6 +43,7 @@ from rollstream.check.memory import estimate_memory, report_plan
 from rollstream.check.paths import planned_paths
 from rollstream.check.rules import try_rules
 from rollstream.check.text import describe
+from rollstream.local_settings import local_settings
 
 _NO_ANSWER = "I do not know."
 _HELD_OUT_EXAMPLES = 3
@@ -209,10 +210,7 @@ async def _as_shown(config: Config, info: ModelInfo, prompts: list[Prompt]) -> l
     """With the tools and the environment's first observation, if the run has them."""
     if config.environment is None:
         return prompts
-    context = prompt_limit(config, info) + config.longest_completion
-    settings = Settings(
-        config=config, dtype="float32", context_length=context, stop_ids=info.stop_ids, files=info.files()
-    )
+    settings = local_settings(config, info, "float32")
     shown = []
     with model_folder(settings.files) as folder:
         async with open_episodes(settings, folder) as episodes:
